@@ -1,0 +1,1 @@
+"""The `gpunode` command. It reaches a running agent only through the client."""

@@ -1,0 +1,119 @@
+"""The settings, and the checks that span several of them. docs/configuration.md has each key."""
+
+import ipaddress
+import itertools
+import re
+from pathlib import Path
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, field
+
+from gpunode import strict
+from gpunode.errors import Invalid
+from gpunode.units import Size
+
+Seconds = Annotated[float, Meta(ge=0.01, le=86400)]
+Role = Literal["admin", "reader"]
+PoolKind = Literal["image", "directory"]
+
+
+class ApiConfig(Struct, frozen=True):
+    listen: str = "127.0.0.1:9477"
+    insecure: bool = False
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    tls_client_ca: Path | None = None
+    client_roles: dict[str, Role] = {}
+    admin_token_file: Path | None = None
+    reader_token_file: Path | None = None
+
+    def __post_init__(self) -> None:
+        host, _ = split_address(self.listen)
+        if (self.tls_cert is None) != (self.tls_key is None):
+            raise Invalid("api.tls_cert and api.tls_key go together; set both or neither")
+        if self.tls_client_ca and not self.tls_cert:
+            raise Invalid("api.tls_client_ca needs TLS; set api.tls_cert and api.tls_key")
+        if self.client_roles and not self.tls_client_ca:
+            raise Invalid("api.client_roles needs client certificates; set api.tls_client_ca")
+        if not (is_loopback(host) or self.tls_cert or self.insecure):
+            raise Invalid(
+                f"api.listen: {self.listen} would carry tokens over the network in clear text; "
+                "set api.tls_cert and api.tls_key, or api.insecure = true"
+            )
+
+
+class HostConfig(Struct, frozen=True):
+    driver_root: Path = Path("/")
+    dev: Path = Path("/dev")
+    proc: Path = Path("/proc")
+    sys: Path = Path("/sys")
+
+
+class GpusConfig(Struct, frozen=True):
+    interval: Seconds = 5.0
+    deadline: Seconds = 20.0
+    info_file: Path | None = None
+
+
+class PoolConfig(Struct, frozen=True):
+    kind: PoolKind | None = None
+    path: Path | None = None
+    capacity: Size | None = None
+
+
+class VolumesConfig(Struct, frozen=True):
+    interval: Seconds = 10.0
+
+
+class MetricsConfig(Struct, frozen=True):
+    public: bool = True
+
+
+class LogConfig(Struct, frozen=True):
+    level: Literal["debug", "info", "warning", "error"] = "info"
+    format: Literal["auto", "json", "text"] = "auto"
+
+
+class Config(Struct, frozen=True):
+    api: ApiConfig = field(default_factory=ApiConfig)
+    host: HostConfig = field(default_factory=HostConfig)
+    gpus: GpusConfig = field(default_factory=GpusConfig)
+    pools: dict[str, PoolConfig] = {}
+    volumes: VolumesConfig = field(default_factory=VolumesConfig)
+    metrics: MetricsConfig = field(default_factory=MetricsConfig)
+    log: LogConfig = field(default_factory=LogConfig)
+
+    def __post_init__(self) -> None:
+        for name, pool in self.pools.items():
+            strict.require_id(name, "pool name")
+            if pool.path is None and name != "default":
+                raise Invalid(f"pools.{name}.path is required; only pools.default has its own")
+        paths = [(name, pool.path.resolve()) for name, pool in self.pools.items() if pool.path]
+        for (outer, outer_path), (inner, inner_path) in itertools.permutations(paths, 2):
+            if inner_path.is_relative_to(outer_path):
+                raise Invalid(
+                    f"pools.{inner}.path ({inner_path}) overlaps pools.{outer}.path "
+                    f"({outer_path}); give each pool a folder of its own"
+                )
+
+
+def load(path: Path) -> Config:
+    raw = strict.read_toml(path)
+    try:
+        return strict.convert(raw, Config)
+    except Invalid as error:
+        raise Invalid(f"{path}: {error}") from None
+
+
+def split_address(address: str) -> tuple[str, int]:
+    match = re.fullmatch(r"(?:\[([0-9a-fA-F:.]+)\]|([A-Za-z0-9.-]+)):([0-9]{1,5})", address)
+    if match is None or int(match[3]) > 65535:
+        raise Invalid(f"api.listen: {address!r} is not HOST:PORT, as in 127.0.0.1:9477 or [::]:9477")
+    return match[1] or match[2], int(match[3])
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

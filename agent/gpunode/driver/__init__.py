@@ -1,0 +1,1 @@
+"""The driver's user-space files, assembled for containers."""

@@ -1,0 +1,1 @@
+"""GPU discovery through NVML, the inventory and the info file."""

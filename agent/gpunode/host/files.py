@@ -1,0 +1,70 @@
+"""File operations that leave something whole behind, wherever they are interrupted."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+
+@contextmanager
+def replacing(path: Path, mode: int = 0o644, *, durable: bool = True) -> Iterator[BinaryIO]:
+    """Yields a file that takes the name `path` only once it is complete.
+
+    The temporary name is fixed, so a kill leaves at most one, which the next attempt reuses.
+    """
+    temporary = path.with_name(f".{path.name}.tmp")
+    temporary.unlink(missing_ok=True)
+    try:
+        with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            yield file
+            file.flush()
+            os.fchmod(file.fileno(), mode)
+            if durable:
+                os.fsync(file.fileno())
+        temporary.replace(path)
+    except BaseException:
+        temporary.unlink(missing_ok=True)
+        raise
+    if durable:
+        sync_folder(path.parent)
+
+
+def write_if_changed(path: Path, content: bytes, mode: int = 0o644) -> bool:
+    """Replaces `path` atomically unless it holds `content` already. Returns whether it did."""
+    try:
+        if path.read_bytes() == content:
+            return False
+    except FileNotFoundError:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path, mode) as file:
+        file.write(content)
+    return True
+
+
+@contextmanager
+def open_folder(path: Path) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def sync_folder(path: Path) -> None:
+    with open_folder(path) as descriptor:
+        os.fsync(descriptor)
+
+
+def read_attribute(path: Path) -> str | None:
+    """A sysfs or procfs value, or None where the kernel does not offer it."""
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return None
+
+
+def read_number(path: Path) -> int | None:
+    """A decimal sysfs value. The kernel writes -1 for unknown."""
+    text = read_attribute(path)
+    return int(text) if text and text.isdecimal() else None

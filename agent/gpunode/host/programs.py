@@ -1,0 +1,41 @@
+"""Runs the host's tools: an argument list, the C locale, a deadline and captured errors."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Collection
+
+from gpunode.errors import Unavailable
+
+
+class ProgramFailed(Unavailable):
+    """A tool of the host failed. The detail ends with its own words."""
+
+
+def find(name: str) -> str | None:
+    # su and cron often leave the sbin folders out of PATH.
+    return shutil.which(name, path=f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin")
+
+
+def run(name: str, *arguments: object, deadline: float = 120, inherit: Collection[int] = ()) -> str:
+    """Blocks. Returns the standard output. `inherit` lists descriptors to leave open for it."""
+    program = find(name)
+    if program is None:
+        raise ProgramFailed(f"{name} is not installed")
+    try:
+        result = subprocess.run(
+            [program, *map(str, arguments)],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            env={"LC_ALL": "C", "PATH": "/usr/sbin:/usr/bin:/sbin:/bin"},
+            timeout=deadline,
+            pass_fds=inherit,
+            check=False,
+        )
+    except subprocess.TimeoutExpired:
+        raise ProgramFailed(f"{name} did not finish within {deadline:g} s") from None
+    if result.returncode != 0:
+        complaint = " ".join(result.stderr.split())[:500]
+        raise ProgramFailed(f"{name} failed with status {result.returncode}: {complaint}")
+    return result.stdout

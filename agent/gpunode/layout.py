@@ -1,0 +1,41 @@
+"""Where the agent keeps its files."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+SYSTEM_CONFIG = Path("/etc/gpunode/config.toml")
+_MAX_SOCKET_PATH = 107
+
+
+class Layout:
+    """The default paths, all under one root."""
+
+    def __init__(self, root: Path = Path("/")) -> None:
+        self.root = root.resolve()
+        self.state = self.root / "var/lib/gpunode"
+        self.lock = self.state / "lock"
+        self.node_id = self.state / "node-id"
+        self.store = self.state / "store.db"
+        self.admin_token = self.state / "admin.token"
+        self.reader_token = self.state / "reader.token"
+        self.info_file = self.state / "nvidia-gpu-info.json"
+        self.default_pool = self.state / "volumes"
+        self.simulator = self.state / "sim"
+        self.run = self.root / "run/gpunode"
+        self.socket = self.run / "api.sock"
+        self.driver_volumes = self.run / "driver"
+
+
+@contextmanager
+def socket_address(path: Path) -> Iterator[str]:
+    """A name for a Unix socket that fits `sun_path`, however deep the root lies."""
+    if len(os.fsencode(path)) <= _MAX_SOCKET_PATH:
+        yield str(path)
+        return
+    folder = os.open(path.parent, os.O_PATH | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{folder}/{path.name}"
+    finally:
+        os.close(folder)

@@ -1,0 +1,37 @@
+"""Logging: readable lines on a terminal, one JSON object a line everywhere else."""
+
+import logging
+import sys
+
+import structlog
+from structlog.typing import Processor
+
+
+def configure(level: str = "info", style: str = "auto") -> None:
+    render: list[Processor]
+    if style == "json" or (style == "auto" and not sys.stderr.isatty()):
+        timestamp = structlog.processors.TimeStamper(fmt="iso")
+        render = [structlog.processors.format_exc_info, structlog.processors.JSONRenderer()]
+    else:
+        timestamp = structlog.processors.TimeStamper(fmt="%H:%M:%S", utc=False)
+        # The plain formatter shows no local variables, which might hold a token.
+        render = [
+            structlog.dev.ConsoleRenderer(
+                colors=sys.stderr.isatty(), exception_formatter=structlog.dev.plain_traceback
+            )
+        ]
+    annotate: list[Processor] = [structlog.stdlib.add_log_level, timestamp]
+    structlog.configure(
+        processors=[*annotate, structlog.stdlib.ProcessorFormatter.wrap_for_formatter],
+        logger_factory=structlog.stdlib.LoggerFactory(),
+        wrapper_class=structlog.make_filtering_bound_logger(level),
+    )
+    handler = logging.StreamHandler()
+    handler.setFormatter(
+        structlog.stdlib.ProcessorFormatter(
+            foreign_pre_chain=annotate,
+            processors=[structlog.stdlib.ProcessorFormatter.remove_processors_meta, *render],
+        )
+    )
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    logging.getLogger("gpunode").setLevel(logging.DEBUG)

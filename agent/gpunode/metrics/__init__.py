@@ -1,0 +1,1 @@
+"""Prometheus: translation of the node's state into samples."""

@@ -1,0 +1,1 @@
+"""What spans subjects: identity, conditions and the whole-state snapshot."""

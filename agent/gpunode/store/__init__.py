@@ -1,0 +1,1 @@
+"""Durable records in SQLite, and the revision that watchers follow."""

@@ -1,0 +1,107 @@
+"""The SQLite file: its schema, its version and its migrations. Everything here blocks."""
+
+import os
+import sqlite3
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpunode.errors import Unavailable
+
+Key = tuple[str, str]  # a record's kind and id
+
+
+@dataclass(frozen=True)
+class Migration:
+    statements: Sequence[str]
+    # The oldest version that can still use the result, so that an additive step can be rolled back.
+    readable_from: int
+
+
+# Entry N takes a store from version N to N + 1. A released entry never changes.
+MIGRATIONS = [
+    Migration(
+        [
+            """CREATE TABLE store (
+                id TEXT NOT NULL, starts INTEGER NOT NULL, readable_from INTEGER NOT NULL
+            )""",
+            """CREATE TABLE records (
+                kind TEXT NOT NULL, id TEXT NOT NULL, body TEXT NOT NULL, PRIMARY KEY (kind, id)
+            ) WITHOUT ROWID""",
+        ],
+        readable_from=1,
+    ),
+]
+
+
+class Database:
+    def __init__(self, path: Path, migrations: Sequence[Migration] = MIGRATIONS) -> None:
+        os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))  # SQLite would make it readable
+        self._path = path
+        self._sql = sqlite3.connect(path, isolation_level=None)
+        try:
+            self._sql.execute("PRAGMA synchronous = FULL")
+            self._migrate(migrations)
+            self._sql.execute("PRAGMA journal_mode = WAL")
+            with self._transaction():
+                row = self._sql.execute("SELECT id, starts FROM store").fetchone()
+                self._sql.execute("UPDATE store SET starts = starts + 1")
+        except BaseException:
+            self.close()
+            raise
+        self.id: str = row[0]
+        self.earlier_starts: int = row[1]
+
+    def read(self) -> dict[Key, str]:
+        rows = self._sql.execute("SELECT kind, id, body FROM records")
+        return {(kind, record_id): body for kind, record_id, body in rows}
+
+    def write(self, changes: Mapping[Key, str | None]) -> None:
+        """All or nothing, and on disk when it returns. None deletes."""
+        with self._transaction():
+            for key, body in changes.items():
+                if body is None:
+                    self._sql.execute("DELETE FROM records WHERE kind = ? AND id = ?", key)
+                else:
+                    self._sql.execute("REPLACE INTO records VALUES (?, ?, ?)", (*key, body))
+
+    def close(self) -> None:
+        self._sql.close()
+
+    def _migrate(self, migrations: Sequence[Migration]) -> None:
+        (version,) = self._sql.execute("PRAGMA user_version").fetchone()
+        if version >= len(migrations):
+            (readable_from,) = self._sql.execute("SELECT readable_from FROM store").fetchone()
+            if readable_from > len(migrations):
+                raise Unavailable(
+                    f"it has version {version} and this release reads up to {len(migrations)}; "
+                    "install the newer release again, or restore a copy from backup/"
+                )
+            return
+        if version > 0:
+            self._back_up(f"store-v{version}.db")
+        with self._transaction():
+            for migration in migrations[version:]:
+                for statement in migration.statements:
+                    self._sql.execute(statement)
+            if version == 0:
+                self._sql.execute(
+                    "INSERT INTO store (id, starts, readable_from) VALUES (?, 0, 0)",
+                    (str(uuid.uuid4()),),
+                )
+            self._sql.execute("UPDATE store SET readable_from = ?", (migrations[-1].readable_from,))
+            self._sql.execute(f"PRAGMA user_version = {len(migrations)}")
+
+    def _back_up(self, name: str) -> None:
+        folder = self._path.with_name("backup")
+        folder.mkdir(mode=0o700, exist_ok=True)
+        with closing(sqlite3.connect(folder / name)) as copy:
+            self._sql.backup(copy)
+
+    @contextmanager
+    def _transaction(self) -> Iterator[None]:
+        self._sql.execute("BEGIN IMMEDIATE")
+        with self._sql:  # commits, or rolls back
+            yield

@@ -1,0 +1,125 @@
+"""Turns what people wrote (config, profiles, requests) into models, or says exactly what is off.
+
+msgspec checks each value. This adds what it leaves out: the full path of a fault, the nearest
+valid word, and sizes given as text.
+"""
+
+import codecs
+import difflib
+import re
+import tomllib
+from collections.abc import Collection
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin
+
+import msgspec
+
+from gpunode.errors import Invalid, explain
+from gpunode.units import Size, parse_size
+
+T = TypeVar("T")
+
+ID_PATTERN = r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?"
+
+
+def convert(raw: object, model: type[T], *, from_text: bool = False) -> T:
+    """With `from_text`, numbers and flags may arrive as strings, as in a query."""
+    return cast(T, _convert(raw, model, "", from_text))
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    """Accepts the byte order marks and line ends that editors leave."""
+    try:
+        data = path.read_bytes()
+        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        return tomllib.loads(re.sub(r"\r\n?", "\n", text))
+    except OSError as error:
+        raise Invalid(f"cannot read {explain(error)}") from None
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise Invalid(f"{path}: line {line} is not UTF-8; save the file as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        hint = '; text goes in plain quotes, as in "2TiB"' if _lacks_quotes(error) else ""
+        raise Invalid(f"{path}: not valid TOML: {error}{hint}") from None
+
+
+def require_id(text: str, noun: str) -> str:
+    if not re.fullmatch(ID_PATTERN, text):
+        raise Invalid(
+            f"{text!r:.80} is not a valid {noun}: use up to 63 of A-Z a-z 0-9 _ . -, "
+            "with a letter or digit first and last"
+        )
+    return text
+
+
+def suggest(word: object, choices: Collection[str]) -> str:
+    if nearest := difflib.get_close_matches(str(word).lower(), choices, n=1):
+        return f"did you mean {nearest[0]!r}?"
+    return f"choose from {', '.join(choices)}" if choices else "none is accepted here"
+
+
+def _lacks_quotes(error: tomllib.TOMLDecodeError) -> bool:
+    return str(error).startswith(("Invalid value", "Expected newline"))
+
+
+def _convert(raw: object, kind: Any, path: str, from_text: bool) -> object:
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin in (Union, UnionType) and arguments[1:] == (NoneType,):
+        return None if raw is None else _convert(raw, arguments[0], path, from_text)
+    if origin is dict and isinstance(raw, dict):
+        return {
+            _convert(key, arguments[0], path, True): _convert(
+                value, arguments[1], _join(path, key), from_text
+            )
+            for key, value in raw.items()
+        }
+    if origin is list and isinstance(raw, list):
+        return [
+            _convert(item, arguments[0], f"{path}[{index}]", from_text)
+            for index, item in enumerate(raw)
+        ]
+    if isinstance(kind, type) and issubclass(kind, msgspec.Struct) and isinstance(raw, dict):
+        return _convert_struct(raw, kind, path, from_text)
+    try:
+        return _convert_value(raw, kind, from_text)
+    except Invalid as error:
+        raise Invalid(f"{path}: {error}" if path else str(error), field=path) from None
+
+
+def _convert_struct(
+    raw: dict[str, object], model: type[msgspec.Struct], path: str, from_text: bool
+) -> object:
+    fields = {field.name: field for field in msgspec.structs.fields(model)}
+    for key in raw:
+        if key not in fields:
+            unknown = _join(path, key)[:200]
+            raise Invalid(f"unknown key {unknown!r}; {suggest(key, fields)}", field=unknown)
+    for name, field in fields.items():
+        if field.required and name not in raw:
+            raise Invalid(f"{_join(path, name)} is required", field=_join(path, name))
+    values = {
+        key: _convert(value, fields[key].type, _join(path, key), from_text)
+        for key, value in raw.items()
+    }
+    return model(**values)
+
+
+def _convert_value(raw: object, kind: Any, from_text: bool) -> object:
+    if get_origin(kind) is Literal and raw not in get_args(kind):
+        raise Invalid(f"{raw!r:.60} is not known; {suggest(raw, get_args(kind))}")
+    if kind is Path:
+        if not isinstance(raw, str) or not raw.startswith("/") or "\0" in raw:
+            raise Invalid(f"expected an absolute path, not {raw!r:.60}")
+        return Path(raw)
+    value = parse_size(raw) if kind == Size and isinstance(raw, str) else raw
+    try:
+        return msgspec.convert(value, kind, strict=not from_text)
+    except msgspec.ValidationError as error:
+        expected = str(error).replace("`", "").partition(", got")[0]
+        raise Invalid(f"{expected[0].lower()}{expected[1:]}, not {raw!r:.60}") from None
+
+
+def _join(path: str, key: str) -> str:
+    return f"{path}.{key}" if path else key

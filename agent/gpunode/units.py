@@ -1,0 +1,56 @@
+"""Sizes as people type and read them."""
+
+import math
+import re
+from fractions import Fraction
+from typing import Annotated
+
+from msgspec import Meta
+
+from gpunode.errors import Invalid
+
+KIB, MIB, GIB, TIB, PIB = (1024**power for power in range(1, 6))
+MAX_SIZE = 2**53  # beyond this, many JSON readers lose digits
+
+Size = Annotated[
+    int,
+    Meta(
+        gt=0,
+        le=MAX_SIZE,
+        description='Bytes, or text such as "1.5GiB".',
+        extra_json_schema={"type": ["integer", "string"]},
+    ),
+]
+
+_SIZE = re.compile(r"\s*([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})\s*([a-zA-Z]*)\s*")
+_MULTIPLIERS: dict[str, int] = {"": 1, "b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgtp", start=1)
+    for suffix, base in (("", 1024), ("i", 1024), ("ib", 1024), ("b", 1000))
+}
+
+
+def parse_size(text: str) -> int:
+    """`G`, `Gi` and `GiB` are binary, `GB` is decimal. A part of a byte rounds up."""
+    match = _SIZE.fullmatch(text)
+    multiplier = _MULTIPLIERS.get(match[2].lower()) if match else None
+    if match is None or multiplier is None:
+        raise Invalid(
+            f"{text!r:.60} is not a size; write a positive number of bytes, "
+            "or one with a unit, such as 512MiB, 1.5G or 2TB"
+        )
+    number = Fraction(match[1])
+    if multiplier == 1 and number.denominator != 1:
+        raise Invalid(f"{text!r} is a fraction of a byte; add a unit, such as {match[1]}GiB")
+    return math.ceil(number * multiplier)
+
+
+def format_size(size: int) -> str:
+    for unit, name in ((PIB, "PiB"), (TIB, "TiB"), (GIB, "GiB"), (MIB, "MiB"), (KIB, "KiB")):
+        if size >= unit:
+            return f"{size / unit:.2f}".rstrip("0").rstrip(".") + f" {name}"
+    return f"{size} B"
+
+
+def round_up(size: int, step: int) -> int:
+    return -(-size // step) * step

@@ -1,0 +1,1 @@
+"""Pools, their back ends and the volumes in them."""

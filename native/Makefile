@@ -1,0 +1,20 @@
+OUT      ?= ../agent/gpunode/_native
+CFLAGS   ?= -O2
+WARNINGS := -Wall -Wextra -Wshadow -Wconversion -Wformat=2
+COMPILE   = $(CC) -std=gnu11 -D_GNU_SOURCE $(WARNINGS) $(WERROR) $(CFLAGS) $(LDFLAGS)
+
+NVML_SOURCES := $(wildcard sim/nvml*.c) sim/answers.c
+
+all: $(OUT)/sim-libnvidia-ml.so $(OUT)/sim-nvidia-smi
+
+$(OUT)/sim-libnvidia-ml.so: $(NVML_SOURCES) $(wildcard sim/*.h) | $(OUT)
+	$(COMPILE) -shared -fPIC -fvisibility=hidden -pthread \
+		-Wl,-soname,libnvidia-ml.so.1 -o $@ $(NVML_SOURCES)
+
+$(OUT)/sim-nvidia-smi: sim/smi.c | $(OUT)
+	$(COMPILE) -o $@ $< -ldl
+
+$(OUT):
+	mkdir -p $@
+
+.PHONY: all
