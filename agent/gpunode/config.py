@@ -108,7 +108,9 @@ def load(path: Path) -> Config:
 def split_address(address: str) -> tuple[str, int]:
     match = re.fullmatch(r"(?:\[([0-9a-fA-F:.]+)\]|([A-Za-z0-9.-]+)):([0-9]{1,5})", address)
     if match is None or int(match[3]) > 65535:
-        raise Invalid(f"api.listen: {address!r} is not HOST:PORT, as in 127.0.0.1:9477 or [::]:9477")
+        raise Invalid(
+            f"api.listen: {address!r} is not HOST:PORT, as in 127.0.0.1:9477 or [::]:9477"
+        )
     return match[1] or match[2], int(match[3])
 
 

@@ -4,6 +4,7 @@ import platform
 from dataclasses import dataclass
 from pathlib import Path
 
+from elftools.elf.dynamic import DynamicSegment
 from elftools.elf.elffile import ELFFile
 
 # By `uname -m`: the machine that each ELF class must name to run here.
@@ -35,9 +36,9 @@ def inspect(path: Path) -> Elf:
                 *(segment["p_offset"] + segment["p_filesz"] for segment in segments),
             )
             sonames = [
-                tag.soname
+                tag.soname  # type: ignore[attr-defined]
                 for segment in segments
-                if segment["p_type"] == "PT_DYNAMIC"
+                if isinstance(segment, DynamicSegment)
                 for tag in segment.iter_tags("DT_SONAME")
             ]
         except Exception as error:  # pyelftools raises whatever a damaged file trips it into

@@ -1,6 +1,7 @@
 """Tells watchers and caches that the node's state has changed."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 
 # Health must move the revision without waiting for a disk. So no change is saved: each start of
@@ -35,3 +36,18 @@ class Revision:
         """Releases every watcher, now and from now on."""
         self._closed = True
         self._advanced.set()
+
+
+class Rendering:
+    """Bytes that are rendered once for each stamp, however many ask for them."""
+
+    def __init__(self, revision: Revision, render: Callable[[], bytes]) -> None:
+        self._revision = revision
+        self._render = render
+        self._stamp: int | None = None
+        self._content = b""
+
+    def get(self) -> bytes:
+        if self._stamp != self._revision.stamp:
+            self._content, self._stamp = self._render(), self._revision.stamp
+        return self._content

@@ -123,7 +123,9 @@ class Store:
     async def _commit(self, transaction: Transaction) -> None:
         assert self._database
         rows = {
-            (table.kind, record_id): None if record is None else msgspec.json.encode(record).decode()
+            (table.kind, record_id): None
+            if record is None
+            else msgspec.json.encode(record).decode()
             for table, record_id, record in transaction.changes
         }
         try:

@@ -1,0 +1,96 @@
+"""Measures and removes folder trees that a job owns, and may be changing meanwhile.
+
+Both go from descriptor to descriptor, so no link is followed, and both stop at a mount.
+"""
+
+import errno
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+
+
+def disk_usage(path: Path) -> int:
+    """Allocated bytes below `path`, with each hard-linked file once."""
+    total, linked = 0, set()
+    for _, _, status in _walk(path, removing=False):
+        if status.st_nlink > 1 and not stat.S_ISDIR(status.st_mode):
+            if status.st_ino in linked:
+                continue
+            linked.add(status.st_ino)
+        total += status.st_blocks * 512
+    return total
+
+
+def empty(path: Path) -> None:
+    """Raises OSError at a mount point, whose contents it leaves alone."""
+    for parent, name, status in _walk(path, removing=True):
+        with suppress(FileNotFoundError):
+            (os.rmdir if stat.S_ISDIR(status.st_mode) else os.unlink)(name, dir_fd=parent)
+
+
+def remove(path: Path) -> None:
+    empty(path)
+    path.rmdir()
+
+
+def _walk(path: Path, *, removing: bool) -> Iterator[tuple[int, str, os.stat_result]]:
+    """Yields each entry's folder, name and status, a folder after its contents.
+
+    It holds one descriptor and does not recurse, so no depth is too great.
+    """
+    folder = os.open(path, _FOLDER)
+    try:
+        mount = _mount_id(folder)
+        names = os.listdir(folder)
+        above: list[tuple[os.stat_result, list[str], str, os.stat_result]] = []
+        while names or above:
+            if not names:
+                expected, names, name, status = above.pop()
+                folder = _step(folder, os.open("..", _FOLDER, dir_fd=folder))
+                if not os.path.samestat(os.fstat(folder), expected):
+                    raise OSError(errno.EAGAIN, "a folder was moved during the walk", str(path))
+                yield folder, name, status
+                continue
+            name = names.pop()
+            try:
+                status = os.lstat(name, dir_fd=folder)
+                is_folder = stat.S_ISDIR(status.st_mode)
+                child = _enter(folder, name, status, mount, removing) if is_folder else None
+            except FileNotFoundError:
+                continue
+            if child is None:
+                yield folder, name, status
+            else:
+                above.append((os.fstat(folder), names, name, status))
+                folder = _step(folder, child)
+                names = os.listdir(folder)
+    finally:
+        os.close(folder)
+
+
+def _enter(
+    folder: int, name: str, status: os.stat_result, mount: str, removing: bool
+) -> int | None:
+    if removing and os.geteuid() != 0 and status.st_mode & 0o700 != 0o700:
+        os.chmod(name, 0o700, dir_fd=folder)  # without root, a read-only folder keeps its files
+    if not os.access(name, os.R_OK | os.X_OK, dir_fd=folder):
+        return None
+    child = os.open(name, _FOLDER, dir_fd=folder)
+    if _mount_id(child) == mount:
+        return child
+    os.close(child)
+    return None
+
+
+def _step(current: int, following: int) -> int:
+    os.close(current)
+    return following
+
+
+def _mount_id(descriptor: int) -> str:
+    """Unlike st_dev, this also tells a bind mount of the same filesystem."""
+    return Path(f"/proc/self/fdinfo/{descriptor}").read_text().partition("mnt_id:")[2].split()[0]

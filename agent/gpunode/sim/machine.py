@@ -1,0 +1,103 @@
+"""A simulated machine: what a profile describes, and what faults later change."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from gpunode import strict
+from gpunode.errors import Invalid
+from gpunode.host.driver_root import VERSION
+from gpunode.units import Size
+
+PROFILES = Path(__file__).with_name("profiles")
+
+Count = Annotated[int, Meta(ge=0, lt=2**32)]
+Percent = Annotated[int, Meta(ge=0, le=100)]
+Line = Annotated[str, Meta(pattern=r"^[^!\n][^\n]{0,90}$")]
+Version = Annotated[str, Meta(pattern=f"^{VERSION}$")]
+Release = Annotated[str, Meta(pattern=r"^[0-9]+\.[0-9]+$")]
+PciAddress = Annotated[str, Meta(pattern=r"^[0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]$")]
+Fault = Literal[
+    "not_supported",
+    "no_permission",
+    "driver_not_loaded",
+    "timeout",
+    "function_not_found",
+    "gpu_is_lost",
+    "unknown",
+    "garbage",
+    "hang",
+    "crash",
+]
+
+
+class Card(Struct, kw_only=True):
+    """A reading that is left out is a query that the card does not support."""
+
+    name: Line
+    pci_bus_id: PciAddress
+    minor: Count
+    brand: Literal["tesla", "geforce", "nvidia"] = "nvidia"
+    serial: Line | None = None
+    compute_capability: Release | None = None
+    numa_node: Count | None = None
+    memory: Size | None = None
+    memory_reserved: Size | None = None
+    memory_used: Size | None = None
+    utilization: Percent | None = None
+    temperature: Count | None = None
+    power: Count | None = None
+    power_limit: Count | None = None
+    fan_speed: Percent | None = None
+    mig_enabled: bool | None = None
+    # By query, such as "PowerUsage"; "*" is every query about this card.
+    faults: dict[Line, Fault] = {}
+
+
+class Machine(Struct, kw_only=True):
+    driver: Version | None = None  # the installed libraries
+    module: Version | None = None  # the kernel module, where it differs from them
+    module_loaded: bool = True
+    open_module: bool = True
+    cuda: Release = "12.8"
+    gpus: list[Card] = []
+    # By query, such as "Count"; "*" is every call into the driver.
+    faults: dict[Line, Fault] = {}
+
+    @property
+    def loaded_module(self) -> str | None:
+        """The real module refuses to load on a machine without a card."""
+        return (self.module or self.driver) if self.module_loaded and self.gpus else None
+
+
+def profile_names() -> list[str]:
+    return sorted(path.stem for path in PROFILES.glob("*.toml"))
+
+
+def load_profile(name_or_file: str) -> Machine:
+    is_named = name_or_file in profile_names()
+    path = PROFILES / f"{name_or_file}.toml" if is_named else Path(name_or_file)
+    if not path.is_file():
+        raise Invalid(
+            f"{name_or_file!r} is neither a simulator profile nor a file; "
+            + strict.suggest(name_or_file, profile_names())
+        )
+    raw = strict.read_toml(path)
+    try:
+        machine = strict.convert(_with_card_defaults(raw), Machine)
+        for key in ("pci_bus_id", "minor"):
+            if len({getattr(card, key) for card in machine.gpus}) < len(machine.gpus):
+                raise Invalid(f"two of the gpus have one {key}")
+    except Invalid as error:
+        raise Invalid(f"{path}: {error}") from None
+    return machine
+
+
+def _with_card_defaults(raw: dict[str, Any]) -> dict[str, Any]:
+    """The `[card]` table holds what all of the `[[gpus]]` share."""
+    try:
+        defaults = raw.pop("card", {})
+        return raw | {"gpus": [defaults | card for card in raw.get("gpus", [])]}
+    except TypeError:
+        raise Invalid("write [card] as one table and [[gpus]] once for each card") from None

@@ -1,0 +1,68 @@
+"""A simulated machine on disk. A running agent sees every change at its next call."""
+
+import fcntl
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+
+from gpunode.config import HostConfig
+from gpunode.errors import NotFound
+from gpunode.host.files import open_folder, write_if_changed
+from gpunode.sim import answers, kernel, packages
+from gpunode.sim.machine import Machine
+from gpunode.sim.tree import write_tree
+
+
+class Simulator:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.host = HostConfig(
+            driver_root=folder / "driver",
+            dev=folder / "dev",
+            proc=folder / "proc",
+            sys=folder / "sys",
+        )
+        self._profile_file = folder / "profile.json"
+        self._machine_file = folder / "machine.json"
+
+    def install(self, profile: Machine) -> None:
+        """Faults outlive the agent, as on real hardware. Only another profile starts afresh."""
+        self.host.dev.mkdir(parents=True, exist_ok=True)
+        with self._locked():
+            if write_if_changed(self._profile_file, msgspec.json.encode(profile)):
+                self._machine_file.unlink(missing_ok=True)
+            self._write(self.machine() if self._machine_file.exists() else profile)
+
+    def machine(self) -> Machine:
+        self._require_installed()
+        return msgspec.json.decode(self._machine_file.read_bytes(), type=Machine)
+
+    @contextmanager
+    def changing(self) -> Iterator[Machine]:
+        self._require_installed()
+        with self._locked():
+            machine = self.machine()
+            yield machine
+            self._write(machine)
+
+    def _write(self, machine: Machine) -> None:
+        write_tree(self.host.driver_root, packages.driver_files(machine.driver, self.folder))
+        write_tree(self.host.proc, kernel.proc_files(machine))
+        write_tree(self.host.sys, kernel.sys_files(machine))
+        write_if_changed(self._machine_file, msgspec.json.encode(machine))
+        write_if_changed(self.folder / "answers", answers.render(machine, seed=str(self.folder)))
+
+    def _require_installed(self) -> None:
+        if not self._machine_file.exists():
+            raise NotFound(
+                f"no simulated machine in {self.folder}; "
+                "start one with `gpunode run --simulate PROFILE` and the same --root"
+            )
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        with open_folder(self.folder) as descriptor:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            yield

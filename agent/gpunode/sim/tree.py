@@ -1,0 +1,56 @@
+"""A directory tree described as data, and how to make the disk agree with it."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpunode.host.files import replacing
+
+
+@dataclass(frozen=True)
+class Link:
+    target: str
+
+
+@dataclass(frozen=True)
+class Program:
+    content: bytes
+
+
+# By relative path. None is an empty folder.
+Tree = dict[str, bytes | str | Link | Program | None]
+
+
+def write_tree(folder: Path, tree: Tree) -> None:
+    """Adds and replaces entry by entry and then removes the rest, as a package manager would."""
+    wanted = set()
+    for name, entry in tree.items():
+        path = folder / name
+        wanted |= {path, *path.parents}
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if entry is None:
+            path.mkdir(exist_ok=True)
+        elif isinstance(entry, Link):
+            _write_link(path, entry.target)
+        elif isinstance(entry, Program):
+            _write_file(path, entry.content, 0o755)
+        else:
+            _write_file(path, entry.encode() if isinstance(entry, str) else entry, 0o644)
+    for parent, folders, files in os.walk(folder, topdown=False):
+        for path in {Path(parent, name) for name in folders + files} - wanted:
+            if path.is_dir() and not path.is_symlink():
+                path.rmdir()
+            else:
+                path.unlink()
+
+
+def _write_link(path: Path, target: str) -> None:
+    if not path.is_symlink() or str(path.readlink()) != target:
+        path.unlink(missing_ok=True)
+        path.symlink_to(target)
+
+
+def _write_file(path: Path, content: bytes, mode: int) -> None:
+    if not path.is_file() or path.read_bytes() != content:
+        with replacing(path, mode, durable=False) as file:
+            file.write(content)

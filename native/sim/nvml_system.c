@@ -1,0 +1,113 @@
+/* Initialisation, handles and the queries about the driver as a whole. */
+#include <stdatomic.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "nvml.h"
+
+static atomic_int initialised;
+
+static const char *subject_of(device_t device)
+{
+    static _Thread_local char subject[32];
+    unsigned gpu = (unsigned)(device & 0xffff), mig = (unsigned)(device >> 16);
+    if (device == SYSTEM)
+        return "system";
+    if (mig)
+        snprintf(subject, sizeof subject, "gpu%u.mig%u", gpu - 1, mig - 1);
+    else
+        snprintf(subject, sizeof subject, "gpu%u", gpu - 1);
+    return subject;
+}
+
+const char *with(const char *query, unsigned argument)
+{
+    static _Thread_local char name[64];
+    snprintf(name, sizeof name, "%s.%u", query, argument);
+    return name;
+}
+
+int device_text(device_t device, const char *query, char *text, size_t size)
+{
+    return initialised ? ask_text(subject_of(device), query, text, size) : UNINITIALIZED;
+}
+
+int device_numbers(device_t device, const char *query, u64 *numbers, size_t count)
+{
+    return initialised ? ask_numbers(subject_of(device), query, numbers, count) : UNINITIALIZED;
+}
+
+int device_unsigned(device_t device, const char *query, unsigned *value)
+{
+    unsigned ignored;
+    return device_pair(device, query, value, &ignored);
+}
+
+int device_pair(device_t device, const char *query, unsigned *first, unsigned *second)
+{
+    u64 numbers[2];
+    int code = device_numbers(device, query, numbers, 2);
+    if (code == OK)
+        *first = (unsigned)numbers[0], *second = (unsigned)numbers[1];
+    return code;
+}
+
+API nvmlInitWithFlags(unsigned flags)
+{
+    (void)flags;
+    char module[sizeof stamp.version];
+    int code = ask_text("system", "DriverVersion", module, sizeof module);
+    if (code != OK)
+        return code;
+    if (strcmp(module, (const char *)stamp.version) != 0)
+        return LIB_RM_VERSION_MISMATCH;
+    initialised++;
+    return OK;
+}
+
+API nvmlInit_v2(void)
+{
+    return nvmlInitWithFlags(0);
+}
+
+API nvmlShutdown(void)
+{
+    if (!initialised)
+        return UNINITIALIZED;
+    initialised--;
+    return OK;
+}
+
+__attribute__((visibility("default"))) const char *nvmlErrorString(int code)
+{
+    return with("Simulated error", (unsigned)code);
+}
+
+API nvmlSystemGetDriverVersion(char *version, unsigned size)
+{
+    return device_text(SYSTEM, "DriverVersion", version, size);
+}
+
+API nvmlSystemGetCudaDriverVersion_v2(unsigned *version)
+{
+    return device_unsigned(SYSTEM, "CudaDriverVersion", version);
+}
+
+API nvmlDeviceGetCount_v2(unsigned *count)
+{
+    return device_unsigned(SYSTEM, "Count", count);
+}
+
+API nvmlDeviceGetHandleByIndex_v2(unsigned index, device_t *device)
+{
+    unsigned count;
+    int code = nvmlDeviceGetCount_v2(&count);
+    if (code != OK)
+        return code;
+    if (index >= count)
+        return INVALID_ARGUMENT;
+    code = device_numbers(DEVICE(index), "Handle", NULL, 0);
+    if (code == OK)
+        *device = DEVICE(index);
+    return code;
+}
