@@ -1,0 +1,1 @@
+"""How each kind of pool keeps a volume on disk."""

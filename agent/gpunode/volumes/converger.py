@@ -1,0 +1,181 @@
+"""Brings each volume's disk to its record. Start-up, retries and normal work all come here."""
+
+import asyncio
+import time
+from contextlib import suppress
+
+import structlog
+from msgspec.structs import replace
+
+from gpunode.conditions import Condition
+from gpunode.errors import Error, InUse, Unavailable, explain
+from gpunode.host.tasks import in_thread
+from gpunode.store.store import Store, Table
+from gpunode.volumes import steps
+from gpunode.volumes.models import Failure
+from gpunode.volumes.record import VolumeRecord
+
+log = structlog.get_logger()
+
+_PHASES = {
+    "create": "creating",
+    "attach": "recovering",
+    "grow": "growing",
+    "shrink": "shrinking",
+    "delete": "deleting",
+    None: "ready",
+}
+_ATTACHED_AT_ONCE = 8
+_RECOVERY_PATIENCE_SECONDS = 60  # one dead disk must not keep the node from being ready
+
+# Ends with the error that stopped it or that the disk refused with, or with None.
+Attempt = asyncio.Task[Error | None]
+
+
+class Converger:
+    """At most one attempt runs for each volume, so its steps never interleave."""
+
+    def __init__(self, store: Store, records: Table[VolumeRecord]) -> None:
+        self._store = store
+        self._records = records
+        self._attempts: dict[str, Attempt] = {}
+        self._attached: set[str] = set()
+        self._attaching = asyncio.Semaphore(_ATTACHED_AT_ONCE)
+        self._faults: dict[str, Failure] = {}  # volumes that are stuck, and will be tried again
+
+    def start(self, volume_id: str) -> Attempt:
+        if volume_id not in self._attempts:
+            self._attempts[volume_id] = asyncio.create_task(self._attempt(volume_id))
+        return self._attempts[volume_id]
+
+    async def wait_for_attempt(self, volume_id: str, deadline: float) -> bool:
+        """Whether one was running and ended in time."""
+        if (attempt := self._attempts.get(volume_id)) is None:
+            return False
+        # Never quite zero, so that an attempt with nothing to do can end.
+        await asyncio.wait([attempt], timeout=max(deadline - time.monotonic(), 0.001))
+        return attempt.done()
+
+    async def recover(self) -> None:
+        """Waits for the mounts, but not for a resize or deletion that has far to go."""
+        if not self._store.readable:
+            return
+        records = list(self._records.values())
+        for record in records:
+            self.start(record.id)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_RECOVERY_PATIENCE_SECONDS):
+                for record in records:
+                    while self.phase(record) == "recovering" and record.id in self._attempts:
+                        await self._store.revision.wait_past(self._store.revision.value)
+
+    def retry(self) -> None:
+        for volume_id in self._faults:
+            self.start(volume_id)
+
+    def cancel(self) -> None:
+        for attempt in self._attempts.values():
+            attempt.cancel()
+
+    def is_attached(self, record: VolumeRecord) -> bool:
+        return record.id in self._attached and not record.deleting
+
+    def attached_records(self) -> list[VolumeRecord]:
+        return list(filter(self.is_attached, self._records.values()))
+
+    def phase(self, record: VolumeRecord) -> str:
+        return "failed" if record.id in self._faults else _PHASES[self._next_step(record)]
+
+    def failure(self, record: VolumeRecord) -> Failure | None:
+        return self._faults.get(record.id, record.error)
+
+    def conditions(self) -> list[Condition]:
+        return [
+            Condition("volume_failed", f"cannot {fault.step} volume {volume_id}: {fault.detail}")
+            for volume_id, fault in self._faults.items()
+        ]
+
+    def _next_step(self, record: VolumeRecord) -> str | None:
+        if record.step not in ("create", "delete") and record.id not in self._attached:
+            return "attach"
+        return record.step
+
+    async def _attempt(self, volume_id: str) -> Error | None:
+        outcome = None
+        try:
+            while (record := self._records.get(volume_id)) and (step := self._next_step(record)):
+                try:
+                    outcome = await self._take_step(step, record) or outcome
+                except (Error, OSError) as cause:
+                    error = _as_error(cause)
+                    self._set_fault(volume_id, Failure(step, error.code, error.detail))
+                    if self._records.get(volume_id) is record:  # no new wish has come meanwhile
+                        return error
+                else:
+                    self._set_fault(volume_id, None)
+            return outcome
+        finally:
+            del self._attempts[volume_id]
+
+    async def _take_step(self, step: str, record: VolumeRecord) -> Error | None:
+        """Returns the disk's refusal once the wish is withdrawn. Raises if the volume is stuck."""
+        if step == "delete":
+            return await self._delete(record)
+        if step == "create":
+            await in_thread(steps.create, record)
+            self._attached.add(record.id)
+            await self._update(record.id, size=record.spec.size)
+        elif step == "attach":
+            async with self._attaching:
+                await in_thread(steps.attach, record)
+            self._attached.add(record.id)
+            self._store.revision.advance()
+        else:
+            return await self._resize(step, record)
+        return None
+
+    async def _resize(self, step: str, record: VolumeRecord) -> Error | None:
+        try:
+            await in_thread(steps.resize, record)
+        except (Error, OSError) as cause:
+            old_spec = replace(record.spec, size=record.size)
+            await in_thread(steps.resize, replace(record, spec=old_spec))
+            return await self._withdraw(step, record, _as_error(cause), spec=old_spec)
+        await self._update(record.id, size=record.spec.size)
+        return None
+
+    async def _delete(self, record: VolumeRecord) -> Error | None:
+        try:
+            await in_thread(steps.delete, record)
+        except InUse as refusal:
+            return await self._withdraw("delete", record, refusal, deleting=False)
+        async with self._store.transaction() as transaction:
+            transaction.delete(self._records, record.id)
+        self._attached.discard(record.id)
+        return None
+
+    async def _withdraw(
+        self, step: str, record: VolumeRecord, refusal: Error, **undone: object
+    ) -> Error:
+        log.warning("volume step refused", volume=record.id, step=step, cause=refusal.detail)
+        failure = Failure(step, refusal.code, refusal.detail)
+        generation = self._records[record.id].generation + 1
+        await self._update(record.id, generation=generation, error=failure, **undone)
+        return refusal
+
+    async def _update(self, volume_id: str, **changes: object) -> None:
+        async with self._store.transaction() as transaction:
+            transaction.put(self._records, volume_id, replace(self._records[volume_id], **changes))
+
+    def _set_fault(self, volume_id: str, fault: Failure | None) -> None:
+        if fault == self._faults.get(volume_id):
+            return
+        if fault is None:
+            del self._faults[volume_id]
+        else:
+            self._faults[volume_id] = fault
+        self._store.revision.advance()
+
+
+def _as_error(cause: Error | OSError) -> Error:
+    return cause if isinstance(cause, Error) else Unavailable(explain(cause))

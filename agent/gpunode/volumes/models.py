@@ -1,0 +1,77 @@
+"""Pools and volumes as the API takes and shows them. Sizes are bytes."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from gpunode.units import Size
+
+OwnerId = Annotated[int, Meta(ge=0, lt=2**32 - 1)]
+
+
+class Pool(Struct, frozen=True, kw_only=True):
+    """`free` is the capacity less the volumes' sizes."""
+
+    name: str
+    kind: str
+    path: str
+    capacity: int
+    free: int | None
+    enforced: bool
+    can_grow: bool
+    can_shrink: bool
+    minimum_size: int
+
+
+class VolumeRequest(Struct, frozen=True, kw_only=True):
+    """`pool` may be left out where there is one, or a "default". The default owner is the agent."""
+
+    size: Size
+    pool: str | None = None
+    shared: bool = False
+    uid: OwnerId | None = None
+    gid: OwnerId | None = None
+
+
+class ResizeRequest(Struct, frozen=True, kw_only=True):
+    """One of the two. `to` is safe to repeat; `by` needs If-Match."""
+
+    to: Size | None = None
+    by: Size | None = None
+
+
+class VolumeSpec(Struct, frozen=True, kw_only=True):
+    """A request with its defaults filled in and its size rounded up to what the pool can make."""
+
+    size: int
+    pool: str
+    shared: bool
+    uid: int
+    gid: int
+
+
+class Failure(Struct, frozen=True):
+    """Why the last step failed. `code` is the error that a waiting caller got."""
+
+    step: str
+    code: str
+    detail: str
+
+
+class VolumeStatus(Struct, frozen=True, kw_only=True):
+    """`phase` is creating, recovering, ready, growing, shrinking, deleting or failed."""
+
+    phase: str
+    path: str
+    size: int | None
+    used: int | None
+    enforced: bool
+    claims: list[str] = []
+    error: Failure | None = None
+
+
+class Volume(Struct, frozen=True, kw_only=True):
+    id: str
+    generation: int
+    spec: VolumeSpec
+    status: VolumeStatus
