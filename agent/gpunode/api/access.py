@@ -1,0 +1,120 @@
+"""Who is calling, and what they may do."""
+
+import hashlib
+import os
+import re
+import secrets
+import socket
+import struct
+from dataclasses import dataclass
+from enum import IntEnum
+from pathlib import Path
+
+from aiohttp import web
+
+from gpunode.config import ApiConfig, is_loopback
+from gpunode.errors import Forbidden, Invalid, Unauthenticated, explain
+from gpunode.host.files import write_if_changed
+from gpunode.layout import Layout
+
+_MIN_TOKEN_LENGTH = 16
+
+
+class Access(IntEnum):
+    """Each level includes those below it."""
+
+    PUBLIC = 0
+    LOCAL = 1  # no credentials, but on this machine
+    READER = 2
+    ADMIN = 3
+    OPERATOR = 4  # root or the agent's user, on the socket
+
+
+@dataclass(frozen=True)
+class Caller:
+    name: str
+    access: Access
+    on_socket: bool = False
+
+    def require(self, access: Access) -> None:
+        if self.access >= access:
+            return
+        if self.access < Access.READER:
+            raise Unauthenticated(
+                "this needs credentials: send `Authorization: Bearer TOKEN`, "
+                "or use the socket as root"
+            )
+        needed = "an admin" if access is Access.ADMIN else "root, on the agent's socket"
+        raise Forbidden(f"this is for {needed}, and the caller is {self.name}")
+
+
+class Credentials:
+    def __init__(self, config: ApiConfig, layout: Layout) -> None:
+        """Blocks. Writes the default token files if they are missing."""
+        admin = _read_token(config.admin_token_file or _ensure_token(layout.admin_token))
+        reader = _read_token(config.reader_token_file or _ensure_token(layout.reader_token))
+        if admin == reader:
+            raise Invalid("the admin and the reader have the same token; give each its own")
+        # By digest, so that the time a look-up takes says nothing about a token.
+        self._tokens = {
+            _digest(admin): ("admin", Access.ADMIN),
+            _digest(reader): ("reader", Access.READER),
+        }
+        self._client_roles = config.client_roles
+
+    def identify(self, request: web.BaseRequest) -> Caller:
+        uid = _peer_uid(request)
+        if uid in (0, os.geteuid()):
+            return Caller(f"uid:{uid}", Access.OPERATOR, on_socket=True)
+        if (authorization := request.headers.get("Authorization")) is not None:
+            scheme, _, token = authorization.partition(" ")
+            known = self._tokens.get(_digest(token.strip()))
+            if scheme.lower() != "bearer" or known is None:
+                raise Unauthenticated("the bearer token is not one of this node's")
+            return Caller(*known, on_socket=uid is not None)
+        if uid is not None:
+            return Caller(f"uid:{uid}", Access.LOCAL, on_socket=True)
+        if (name := _certificate_name(request)) in self._client_roles:
+            return Caller(f"cert:{name}", Access[self._client_roles[name].upper()])
+        return Caller(
+            "anonymous", Access.LOCAL if is_loopback(request.remote or "") else Access.PUBLIC
+        )
+
+
+def _ensure_token(path: Path) -> Path:
+    if not path.exists():
+        write_if_changed(path, f"{secrets.token_urlsafe(32)}\n".encode(), 0o600)
+    return path
+
+
+def _read_token(path: Path) -> str:
+    try:
+        token = path.read_text(encoding="utf-8-sig", errors="replace").strip()
+    except OSError as error:
+        raise Invalid(f"cannot read the token file {explain(error)}") from None
+    if not re.fullmatch(rf"[!-~]{{{_MIN_TOKEN_LENGTH},}}", token):
+        raise Invalid(
+            f"{path} must hold one token of at least {_MIN_TOKEN_LENGTH} ASCII characters; "
+            "`openssl rand -hex 32` makes one"
+        )
+    return token
+
+
+def _digest(token: str) -> bytes:
+    return hashlib.sha256(token.encode(errors="replace")).digest()
+
+
+def _peer_uid(request: web.BaseRequest) -> int | None:
+    connection = request.get_extra_info("socket")
+    if connection is None or connection.family != socket.AF_UNIX:
+        return None
+    ucred = struct.Struct("iII")
+    uid: int = ucred.unpack(
+        connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, ucred.size)
+    )[1]
+    return uid
+
+
+def _certificate_name(request: web.BaseRequest) -> str:
+    subject = (request.get_extra_info("peercert") or {}).get("subject", ())
+    return next((value for part in subject for key, value in part if key == "commonName"), "")

@@ -1,0 +1,57 @@
+"""Errors as application/problem+json."""
+
+from http import HTTPStatus
+
+import msgspec
+from aiohttp import web
+
+from gpunode.errors import Error
+
+CONTENT_TYPE = "application/problem+json"
+
+STATUS_BY_CODE = {
+    "invalid": 400,
+    "unauthenticated": 401,
+    "forbidden": 403,
+    "not_found": 404,
+    "method_not_allowed": 405,
+    "conflict": 409,
+    "no_capacity": 409,
+    "in_use": 409,
+    "unsupported": 409,
+    "stale_epoch": 409,
+    "stale_generation": 412,
+    "too_large": 413,
+    "internal": 500,
+    "unavailable": 503,
+}
+
+
+class Problem(msgspec.Struct):
+    """Programs act on `code`. Further members give the numbers involved."""
+
+    title: str
+    status: int
+    code: str
+    detail: str
+
+
+def respond(error: Error) -> web.Response:
+    status = STATUS_BY_CODE[error.code]
+    problem = Problem(HTTPStatus(status).phrase, status, error.code, _printable(error.detail))
+    facts = {
+        name: _printable(fact) if isinstance(fact, str) else fact
+        for name, fact in error.facts.items()
+    }
+    body = msgspec.json.encode(facts | msgspec.structs.asdict(problem))
+    response = web.Response(status=status, body=body, content_type=CONTENT_TYPE)
+    if status == HTTPStatus.UNAUTHORIZED:
+        response.headers["WWW-Authenticate"] = "Bearer"
+    if status == HTTPStatus.REQUEST_ENTITY_TOO_LARGE:
+        response.force_close()  # the body was not read
+    return response
+
+
+def _printable(text: str) -> str:
+    """A detail may quote bytes from the request that are not UTF-8."""
+    return text.encode(errors="replace").decode()

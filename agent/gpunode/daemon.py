@@ -1,0 +1,155 @@
+"""Builds the parts, runs them, and answers to signals and systemd."""
+
+import asyncio
+import signal
+import ssl
+from collections.abc import Callable
+
+import structlog
+
+from gpunode import logs
+from gpunode.api import tls
+from gpunode.api.access import Credentials
+from gpunode.api.app import Api
+from gpunode.api.listeners import listening
+from gpunode.conditions import Condition
+from gpunode.config import Config
+from gpunode.driver.volume import DriverVolume
+from gpunode.errors import Error, Invalid, explain
+from gpunode.gpus.inventory import Inventory
+from gpunode.host.systemd import Systemd
+from gpunode.host.tasks import Alarm, in_thread
+from gpunode.layout import Layout
+from gpunode.network.nics import Nics
+from gpunode.node.node import VERSION, LocalNode, load_node_id
+from gpunode.node.summary import summarise
+from gpunode.store.store import Store
+from gpunode.volumes.manager import Volumes
+
+log = structlog.get_logger()
+
+_REPORT_PAUSE_SECONDS = 0.1
+
+
+class Daemon:
+    def __init__(
+        self, layout: Layout, config: Config, reread: Callable[[], Config], *, simulated: bool
+    ) -> None:
+        """The caller holds the root's lock. `reread` gives the settings for a reload."""
+        self._layout = layout
+        self._config = config
+        self._reread = reread
+        self._systemd = Systemd()
+        self._reload_wanted = Alarm()
+        self._tls = tls.server_context(config.api)
+        if self._tls:
+            self._tls.sni_callback = self._use_current_tls
+        credentials = Credentials(config.api, layout)
+
+        store = Store(layout.store)
+        inventory = Inventory(config.gpus, config.host, layout.info_file, store.revision)
+        self._node = LocalNode(
+            id=load_node_id(layout.node_id),
+            simulated=simulated,
+            store=store,
+            inventory=inventory,
+            nics=Nics(store.revision),
+            driver=DriverVolume(config.host, layout.driver_volumes, inventory, store.revision),
+            volumes=Volumes(config, layout.default_pool, store),
+        )
+        self._api = Api(self._node, credentials, config.metrics)
+
+    async def run(self) -> None:
+        """Returns after SIGTERM or SIGINT. It unmounts nothing: jobs outlive the agent."""
+        node, stop = self._node, asyncio.Event()
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGTERM, stop.set)
+        loop.add_signal_handler(signal.SIGINT, stop.set)
+        loop.add_signal_handler(signal.SIGHUP, self._reload_wanted.ring)
+        app, address = self._api.application(), self._config.api.listen
+        try:
+            # A part that dies takes the daemon with it, for systemd to restart whole.
+            async with (
+                listening(app, address, self._tls, self._layout.socket) as node.url,
+                asyncio.TaskGroup() as group,
+            ):
+                log.info("listening", url=node.url, version=VERSION, simulated=node.simulated)
+                parts = [
+                    node.inventory.run(),
+                    node.nics.run(),
+                    node.driver.run(),
+                    node.volumes.run(),
+                    self._systemd.feed_watchdog(),
+                    self._report(),
+                    self._reload_on_request(),
+                ]
+                tasks = [group.create_task(part) for part in parts]
+                await stop.wait()
+                self._systemd.stopping()
+                for task in tasks:
+                    task.cancel()
+                node.store.revision.close()
+        finally:
+            await node.store.close()
+        log.info("stopped")
+
+    async def _report(self) -> None:
+        """Keeps the log and systemd's status line up with the node."""
+        node, revision = self._node, self._node.store.revision
+        await node.become_ready()
+        self._systemd.ready()
+        log.info("ready", url=node.url, status=summarise(node))
+        known: set[Condition] = set()
+        while True:
+            seen, conditions = revision.value, set(node.conditions())
+            for condition in conditions - known:
+                log.warning("condition", code=condition.code, detail=condition.detail)
+            for code in {condition.code for condition in known} - {c.code for c in conditions}:
+                log.info("condition cleared", code=code)
+            known = conditions
+            self._systemd.status(summarise(node))
+            await asyncio.sleep(_REPORT_PAUSE_SECONDS)
+            await revision.wait_past(seen)
+
+    async def _reload_on_request(self) -> None:
+        while True:
+            await self._reload_wanted.sleep(None)
+            self._systemd.reloading()
+            try:
+                await self._reload()
+            except (Error, OSError) as error:
+                refusal = f"the old settings stay in force: {explain(error)}"
+                self._node.set_config_conditions([Condition("reload_failed", refusal)])
+            else:
+                self._node.set_config_conditions([])
+                log.info("reloaded")
+            if self._node.ready:
+                self._systemd.ready()
+
+    async def _reload(self) -> None:
+        """Whatever can fail comes first, so that a bad reload changes nothing."""
+        config = await in_thread(self._reread)
+        now, then = _fixed_at_start(config), _fixed_at_start(self._config)
+        if changed := [name for name in now if now[name] != then[name]]:
+            raise Invalid(f"changing {' and '.join(changed)} needs a restart")
+        credentials = await in_thread(Credentials, config.api, self._layout)
+        self._tls = await in_thread(tls.server_context, config.api)
+        self._config = config
+        logs.configure(config.log.level, config.log.format)
+        self._api.reconfigure(credentials, config.metrics)
+        self._node.inventory.reconfigure(config.gpus)
+        self._node.volumes.reconfigure(config)
+
+    def _use_current_tls(self, connection: ssl.SSLObject, name: str | None, _: object) -> None:
+        """Runs in each handshake, so that a reload's certificates serve without a new listener."""
+        assert self._tls
+        connection.context = self._tls
+
+
+def _fixed_at_start(config: Config) -> dict[str, object]:
+    return {
+        "api.listen": config.api.listen,
+        "the use of TLS": config.api.tls_cert is None,
+        "the use of client certificates": config.api.tls_client_ca is None,
+        "[host]": config.host,
+    }

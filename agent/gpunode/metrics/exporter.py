@@ -1,0 +1,58 @@
+"""The text of /metrics: rendered once for each sample, however often it is scraped."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+
+from prometheus_client import Metric, generate_latest
+
+from gpunode.metrics import gpus, volumes
+from gpunode.metrics.families import family
+from gpunode.metrics.requests import RequestCounts
+from gpunode.node.node import LocalNode
+from gpunode.store.revision import Rendering
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+_SAMPLE_AGE = (
+    b"# HELP gpunode_sample_age_seconds Time since the driver last gave a sample.\n"
+    b"# TYPE gpunode_sample_age_seconds gauge\n"
+    b"gpunode_sample_age_seconds %.3f\n"
+)
+
+
+class Exporter:
+    def __init__(self, node: LocalNode) -> None:
+        self._node = node
+        self._rendering = Rendering(node.store.revision, lambda: generate_latest(self))
+        self.requests = RequestCounts()
+
+    def scrape(self) -> bytes:
+        sampled_at = self._node.inventory.sampled_at
+        # The one value that must keep moving when nothing else does.
+        age = b"" if sampled_at is None else _SAMPLE_AGE % (time.monotonic() - sampled_at)
+        return self._rendering.get() + age
+
+    def collect(self) -> Iterator[Metric]:
+        return (metric for metric in self._families() if metric.samples)
+
+    def _families(self) -> Iterator[Metric]:
+        state, inventory = self._node.state(), self._node.inventory
+        identity = {
+            "node_id": state.node.id,
+            "version": state.node.version,
+            "simulated": str(state.node.simulated).lower(),
+            "driver_version": inventory.driver_version,
+            "cuda_version": inventory.cuda_version,
+        }
+        conditions = Counter(condition.code for condition in state.node.conditions)
+        yield family("gpunode_node_info", "The node's identity and versions.", [(identity, 1)])
+        yield family("gpunode_ready", "1 once the agent is ready.", [({}, state.node.ready)])
+        yield family(
+            "gpunode_conditions",
+            "Standing conditions, by code.",
+            (({"code": code}, count) for code, count in conditions.items()),
+        )
+        yield from gpus.collect(state.gpus)
+        yield from volumes.collect(state.pools, state.volumes or [])
+        yield from self.requests.collect()

@@ -1,0 +1,19 @@
+"""Builds metric families. What is unknown gets no sample."""
+
+from collections.abc import Iterable, Mapping
+
+from prometheus_client import Metric
+
+Labels = Mapping[str, object]
+Samples = Iterable[tuple[Labels, float | None]]
+
+
+def family(name: str, description: str, samples: Samples) -> Metric:
+    """A name that ends in `_total` makes a counter, and any other a gauge."""
+    kind = "counter" if name.endswith("_total") else "gauge"
+    metric = Metric(name.removesuffix("_total"), description, kind)
+    for labels, value in samples:
+        if value is not None:
+            texts = {key: "" if label is None else str(label) for key, label in labels.items()}
+            metric.add_sample(name, texts, value)
+    return metric

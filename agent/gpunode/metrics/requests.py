@@ -1,0 +1,34 @@
+"""Counts the API's requests. Plain sums, because this runs on every scrape too."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from prometheus_client import Metric
+
+from gpunode.metrics.families import family
+
+
+class RequestCounts:
+    def __init__(self) -> None:
+        self._counts: Counter[tuple[str, int]] = Counter()
+        self._seconds: defaultdict[str, float] = defaultdict(float)
+
+    def record(self, route: str, status: int, seconds: float) -> None:
+        """`route` is a method and a path template, never what the caller sent."""
+        self._counts[route, status] += 1
+        self._seconds[route] += seconds
+
+    def collect(self) -> Iterator[Metric]:
+        yield family(
+            "gpunode_http_requests_total",
+            "Requests answered.",
+            (
+                ({"route": route, "status": status}, n)
+                for (route, status), n in self._counts.items()
+            ),
+        )
+        yield family(
+            "gpunode_http_request_seconds_total",
+            "Time spent answering requests, waiting included.",
+            (({"route": route}, seconds) for route, seconds in self._seconds.items()),
+        )

@@ -1,0 +1,38 @@
+"""The node and its whole state, as the API shows them."""
+
+from msgspec import Struct
+
+from gpunode.conditions import Condition
+from gpunode.gpus.models import Gpu
+from gpunode.network.models import Nic
+from gpunode.volumes.models import Pool, Volume
+
+
+class Node(Struct, frozen=True, kw_only=True):
+    id: str
+    hostname: str
+    version: str
+    simulated: bool
+    ready: bool
+    url: str | None = None
+    capabilities: list[str] = []
+    conditions: list[Condition] = []
+    nics: list[Nic] = []
+
+
+class State(Struct, frozen=True, kw_only=True):
+    """Revisions compare only within one `store_id`. Records that cannot be read are null."""
+
+    store_id: str | None
+    revision: int
+    node: Node
+    gpus: list[Gpu]
+    pools: list[Pool]
+    volumes: list[Volume] | None
+
+
+class Epoch(Struct, frozen=True):
+    """The highest epoch with which a credential has written."""
+
+    credential: str
+    epoch: int

@@ -1,0 +1,89 @@
+"""The subjects seen as one node."""
+
+import socket
+import uuid
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+import msgspec
+
+from gpunode.conditions import Condition
+from gpunode.driver.volume import DriverVolume
+from gpunode.gpus.inventory import Inventory
+from gpunode.host.files import read_attribute, write_if_changed
+from gpunode.network.nics import Nics
+from gpunode.node.models import Node, State
+from gpunode.store.revision import Rendering
+from gpunode.store.store import Store
+from gpunode.volumes.manager import Volumes
+
+VERSION = version("gpunode")
+
+
+@dataclass(kw_only=True)
+class LocalNode:
+    id: str
+    simulated: bool
+    store: Store
+    inventory: Inventory
+    nics: Nics
+    driver: DriverVolume
+    volumes: Volumes
+    url: str | None = None
+    ready: bool = False
+
+    def __post_init__(self) -> None:
+        self._config_conditions: list[Condition] = []
+        self.state_json = Rendering(self.store.revision, lambda: msgspec.json.encode(self.state()))
+
+    async def become_ready(self) -> None:
+        for done in (self.driver.assembled, self.nics.discovered, self.volumes.recovered):
+            await done.wait()
+        self.ready = True
+        self.store.revision.advance()
+
+    def set_config_conditions(self, conditions: list[Condition]) -> None:
+        self._config_conditions = conditions
+        self.store.revision.advance()
+
+    def conditions(self) -> list[Condition]:
+        return [
+            *self._config_conditions,
+            *self.store.conditions(),
+            *self.inventory.conditions,
+            *self.driver.conditions,
+            *self.nics.conditions,
+            *self.volumes.conditions(),
+        ]
+
+    def describe(self) -> Node:
+        can_resize = any(pool.can_grow or pool.can_shrink for pool in self.volumes.pools.all())
+        return Node(
+            id=self.id,
+            hostname=socket.gethostname(),
+            version=VERSION,
+            simulated=self.simulated,
+            ready=self.ready,
+            url=self.url,
+            capabilities=["RESIZE_VOLUME"] if can_resize and self.store.readable else [],
+            conditions=self.conditions(),
+            nics=self.nics.nics,
+        )
+
+    def state(self) -> State:
+        return State(
+            store_id=self.store.id,
+            revision=self.store.revision.value,
+            node=self.describe(),
+            gpus=self.inventory.gpus,
+            pools=self.volumes.pools.all(),
+            volumes=self.volumes.all() if self.store.readable else None,
+        )
+
+
+def load_node_id(path: Path) -> str:
+    """Made at the first start. It has a file of its own, so that it outlives a broken store."""
+    node_id = read_attribute(path) or str(uuid.uuid4())
+    write_if_changed(path, f"{node_id}\n".encode())
+    return node_id
