@@ -1,0 +1,77 @@
+PYTHON  ?= python3
+VENV    := .venv
+BIN     := $(VENV)/bin
+ROOT    ?= .local
+LISTEN  ?= 127.0.0.1:9477
+PREFIX  ?= /opt/gpunode
+SIMULATE ?= $(if $(wildcard /proc/driver/nvidia/version)$(shell command -v nvidia-smi),,h100x8)
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-12s %s\n", $$1, $$2 }' Makefile
+
+run: setup ## Start the agent under ./.local, simulated if there is no NVIDIA driver
+	@$(if $(SIMULATE),echo "No NVIDIA driver is in use: running with --simulate $(SIMULATE).")
+	@echo "The agent listens on http://$(LISTEN). In another terminal, try:"
+	@echo
+	@echo "  export GPUNODE_ROOT=$(abspath $(ROOT)) PATH=$(abspath $(BIN)):\$$PATH"
+	@echo "  gpunode status"
+	@echo "  gpunode driver"
+	@echo "  gpunode volume create scratch --size 1GiB"
+	@echo "  gpunode volume grow scratch --by 512MiB"
+	@echo "  gpunode volume shrink scratch --to 768MiB"
+	@echo "  gpunode volume delete scratch"
+	@echo "  curl http://$(LISTEN)/v1/gpus"
+	@echo
+	@exec $(BIN)/gpunode run --root $(ROOT) --listen $(LISTEN) $(if $(SIMULATE),--simulate $(SIMULATE))
+
+test: setup ## Rules, and the real daemon on the simulator; needs no root
+	$(BIN)/pytest -q -n auto --dist loadfile $(ARGS)
+
+test-system: setup ## Real loop devices, Prometheus and systemd; needs root, installs Debian packages
+	tests/system/install-packages
+	$(BIN)/pytest -q tests/system $(ARGS)
+
+test-gpu: setup ## Compare with nvidia-smi on a real GPU; needs no network after `make wheels`
+	$(BIN)/pytest -q tests/gpu $(ARGS)
+
+bench: setup ## Measure every figure in docs/benchmarks.md; needs root
+	tests/system/install-packages
+	$(BIN)/python -m tests.bench $(ARGS)
+
+lint: setup $(VENV)/.lint ## ruff, strict mypy, import-linter, and C with warnings as errors
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(MAKE) -s -B -C native WERROR=-Werror OUT=../build/lint
+
+wheel: setup ## Build the wheel into dist/
+	$(BIN)/pip wheel -q --no-deps --wheel-dir dist .
+
+wheels: setup ## Save every dependency in build/wheels, for a machine with no network
+	$(BIN)/pip wheel -q --wheel-dir build/wheels '.[test]' hatchling editables
+
+install: ## Install the program in /opt/gpunode, with its unit and config; needs root
+	umask 022 && $(PYTHON) -m venv $(PREFIX) && $(PREFIX)/bin/pip install -q $(OFFLINE) .
+	ln -sfn $(PREFIX)/bin/gpunode /usr/local/bin/gpunode
+	install -D -m 644 systemd/gpunode.service /usr/local/lib/systemd/system/gpunode.service
+	test -e /etc/gpunode/config.toml || install -D -m 644 config/config.toml /etc/gpunode/config.toml
+	if test -d /run/systemd/system; then systemctl daemon-reload; fi
+	@echo "Installed. Start it with: systemctl enable --now gpunode"
+
+setup: $(VENV)/.test
+	@$(MAKE) -s -C native
+
+OFFLINE := $(if $(wildcard build/wheels),--no-index --find-links build/wheels)
+
+$(VENV)/.test: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "gpunode needs Python 3.11 or newer: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q $(OFFLINE) -e '.[test]'
+	@touch $@
+
+$(VENV)/.lint: $(VENV)/.test
+	$(BIN)/pip install -q -e '.[lint]'
+	@touch $@
+
+.PHONY: help run test test-system test-gpu bench lint wheel wheels install setup

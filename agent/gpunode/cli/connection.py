@@ -1,0 +1,92 @@
+"""Turns an async function of a client into a command with the options that find the agent."""
+
+import asyncio
+import functools
+import inspect
+import ssl
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from gpunode.cli.options import Root
+from gpunode.client import ApiError, Client, Unreachable
+from gpunode.errors import Error, Invalid, Unavailable, explain
+
+
+def _file_option(name: str, description: str) -> Any:
+    variable = f"GPUNODE_{name.upper().replace('-', '_')}"
+    return typer.Option(f"--{name}", envvar=variable, metavar="FILE", help=description)
+
+
+def connect(
+    root: Root = None,
+    url: Annotated[
+        str | None, typer.Option(envvar="GPUNODE_URL", help="An agent elsewhere, by its URL.")
+    ] = None,
+    token_file: Annotated[Path | None, _file_option("token-file", "A bearer token.")] = None,
+    ca_file: Annotated[Path | None, _file_option("ca-file", "The CA of an https URL.")] = None,
+    cert_file: Annotated[Path | None, _file_option("cert-file", "A client certificate.")] = None,
+    key_file: Annotated[Path | None, _file_option("key-file", "That certificate's key.")] = None,
+) -> Client:
+    token = _read_token(token_file) if token_file else None
+    if url is None:
+        return Client.local(root or "/", token=token)
+    if not url.startswith(("http://", "https://")):
+        raise Invalid(f"--url must start with http:// or https://, as in http://{url}")
+    tls = _tls(ca_file, cert_file, key_file) if url.startswith("https") else None
+    return Client(url, token=token, tls=tls)
+
+
+def with_client(command: Callable[..., Awaitable[None]]) -> Callable[..., None]:
+    """The command's first parameter, the client, gives way to the parameters of `connect`."""
+    own = list(inspect.signature(command).parameters.values())[1:]
+    shared = inspect.signature(connect).parameters
+
+    async def run(arguments: dict[str, Any]) -> None:
+        async with connect(**{name: arguments.pop(name) for name in shared}) as client:
+            try:
+                await command(client, **arguments)
+            except ApiError as error:
+                raise _explain_refusal(error) from None
+            except Unreachable as error:
+                raise Unavailable(
+                    f"{error}; start the agent, or name it with --root, GPUNODE_ROOT or --url"
+                ) from None
+
+    @functools.wraps(command)
+    def wrapper(**arguments: Any) -> None:
+        asyncio.run(run(arguments))
+
+    parameters = [*own, *shared.values()]
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return wrapper
+
+
+def _explain_refusal(error: ApiError) -> Error:
+    hints = {
+        "unauthenticated": "this needs credentials: run it as root, or pass a valid --token-file",
+        "stale_epoch": f"{error.detail}; on the node itself, the socket needs no epoch",
+    }
+    kind = Invalid if error.code == "invalid" else Error
+    return kind(f"{hints.get(error.code, error.detail)} [{error.code}]")
+
+
+def _read_token(path: Path) -> str:
+    words = path.read_text(encoding="utf-8-sig", errors="replace").split()
+    if len(words) != 1:
+        raise Invalid(f"{path} must hold one token and nothing else")
+    return words[0]
+
+
+def _tls(ca_file: Path | None, cert_file: Path | None, key_file: Path | None) -> ssl.SSLContext:
+    try:
+        context = ssl.create_default_context(cafile=ca_file)
+        if cert_file:
+            context.load_cert_chain(cert_file, key_file)
+    except OSError as error:
+        files = ", ".join(str(path) for path in (ca_file, cert_file, key_file) if path)
+        raise Invalid(f"cannot load {files} as PEM: {explain(error)}") from None
+    return context

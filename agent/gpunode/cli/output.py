@@ -1,0 +1,79 @@
+"""Tables for people, JSON for scripts."""
+
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Annotated
+
+import msgspec
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+from gpunode.models import Condition
+from gpunode.units import format_size
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
+
+UNKNOWN = "-"
+
+_STYLES = {"healthy": "green", "ready": "green", "degraded": "yellow", "failed": "bold red"}
+_PIPE_WIDTH = 1000  # in a pipe, a row stays on its line
+
+console = Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else _PIPE_WIDTH)
+
+
+def print_json(value: object) -> None:
+    """A list is wrapped as the API wraps it."""
+    value = {"items": value} if isinstance(value, list) else value
+    print(msgspec.json.format(msgspec.json.encode(value)).decode())
+
+
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], empty: str = "") -> None:
+    table = Table(box=None, pad_edge=False, header_style="bold", show_header=any(columns))
+    for column in columns:
+        table.add_column(column.upper(), overflow="fold")
+    for row in rows:
+        table.add_row(*map(_cell, row))
+    with console.capture() as rendered:
+        console.print(table if table.row_count else empty)
+    print("\n".join(line.rstrip() for line in rendered.get().splitlines()))
+
+
+def print_facts(facts: Mapping[str, object]) -> None:
+    print_table(["", ""], ([Text(name, "bold"), value] for name, value in facts.items()))
+
+
+def print_conditions(conditions: Iterable[Condition]) -> None:
+    for condition in conditions:
+        console.print(Text.assemble((f"{condition.code}: ", "yellow"), _cell(condition.detail)))
+
+
+def size(value: int | None) -> str:
+    return UNKNOWN if value is None else format_size(value)
+
+
+def state(value: str) -> Text:
+    return Text(value, _STYLES.get(value, "yellow"))
+
+
+@contextmanager
+def working(description: str) -> Iterator[None]:
+    """A moving bar on a terminal, for work whose length is not known."""
+    errors = Console(stderr=True)
+    columns = (TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn())
+    with Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal) as bar:
+        bar.add_task(description, total=None)
+        yield
+
+
+def _cell(value: object) -> Text:
+    if isinstance(value, Text):
+        return value
+    if isinstance(value, bool):
+        return Text("yes" if value else "no")
+    text = UNKNOWN if value is None else str(value)
+    # Others chose some of these words, and must not steer the operator's terminal.
+    return Text("".join(character if character.isprintable() else " " for character in text))

@@ -1,0 +1,33 @@
+"""`gpunode status`."""
+
+from gpunode.cli import output
+from gpunode.cli.connection import with_client
+from gpunode.cli.gpus import print_gpus
+from gpunode.cli.volume import print_pools, print_volumes
+from gpunode.client import Client
+
+
+@with_client
+async def status(client: Client, as_json: output.AsJson = False) -> None:
+    """Show the whole node."""
+    state = await client.state()
+    if as_json:
+        output.print_json(state)
+        return
+    node = state.node
+    output.print_facts(
+        {
+            "Node": f"{node.hostname} ({node.id})" + (", SIMULATED" if node.simulated else ""),
+            "Agent": f"{node.version}, {'ready' if node.ready else 'starting'} at {node.url}",
+            "Capabilities": ", ".join(node.capabilities) or None,
+            "NICs": ", ".join(f"{nic.name} ({nic.state})" for nic in node.nics) or None,
+        }
+    )
+    output.print_conditions(node.conditions)
+    output.console.print()
+    print_gpus(state.gpus)
+    output.console.print()
+    print_pools(state.pools)
+    if state.volumes:
+        output.console.print()
+        print_volumes(state.volumes)

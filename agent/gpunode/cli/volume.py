@@ -1,0 +1,175 @@
+"""`gpunode volume ...`."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Annotated
+
+import typer
+
+from gpunode.cli import output
+from gpunode.cli.connection import with_client
+from gpunode.cli.options import command_group
+from gpunode.client import ApiError, Client
+from gpunode.errors import Invalid
+from gpunode.models import Pool, Volume
+
+app = command_group("Create, resize and delete volumes.")
+
+Id = Annotated[str, typer.Argument(metavar="ID")]
+To = Annotated[str | None, typer.Option(metavar="SIZE", help="The new size.")]
+By = Annotated[str | None, typer.Option(metavar="SIZE", help="The difference.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Check, and change nothing.")]
+
+
+@app.command("list")
+@with_client
+async def list_volumes(client: Client, as_json: output.AsJson = False) -> None:
+    """List the volumes."""
+    (output.print_json if as_json else print_volumes)(await client.volumes())
+
+
+@app.command()
+@with_client
+async def pools(client: Client, as_json: output.AsJson = False) -> None:
+    """List the pools that volumes come from."""
+    (output.print_json if as_json else print_pools)(await client.pools())
+
+
+@app.command()
+@with_client
+async def show(client: Client, volume_id: Id, as_json: output.AsJson = False) -> None:
+    """Show one volume."""
+    _print_volume(await client.volume(volume_id), as_json)
+
+
+@app.command()
+@with_client
+async def create(
+    client: Client,
+    volume_id: Id,
+    size: Annotated[str, typer.Option("--size", metavar="SIZE", help="Such as 500MiB or 1.5T.")],
+    pool: Annotated[str | None, typer.Option(help="Needed where there are several.")] = None,
+    shared: Annotated[bool, typer.Option("--shared", help="For many jobs; fixed size.")] = False,
+    uid: Annotated[int | None, typer.Option(help="The owner. Default: the agent's.")] = None,
+    gid: Annotated[int | None, typer.Option(help="The group. Default: the agent's.")] = None,
+    dry_run: DryRun = False,
+    as_json: output.AsJson = False,
+) -> None:
+    """Create a volume."""
+    with output.working(f"Creating {volume_id}"):
+        volume = await client.create_volume(
+            volume_id, size, pool=pool, shared=shared, uid=uid, gid=gid, dry_run=dry_run
+        )
+        volume = volume if dry_run else await _finished(client, volume)
+    _print_volume(volume, as_json, dry_run)
+
+
+@app.command()
+@with_client
+async def grow(
+    client: Client,
+    volume_id: Id,
+    to: To = None,
+    by: By = None,
+    dry_run: DryRun = False,
+    as_json: output.AsJson = False,
+) -> None:
+    """Grow a volume, also while it is in use."""
+    volume = await _resize(client, client.grow_volume, volume_id, to, by, dry_run)
+    _print_volume(volume, as_json, dry_run)
+
+
+@app.command()
+@with_client
+async def shrink(
+    client: Client,
+    volume_id: Id,
+    to: To = None,
+    by: By = None,
+    dry_run: DryRun = False,
+    as_json: output.AsJson = False,
+) -> None:
+    """Shrink a volume, also while it is in use."""
+    volume = await _resize(client, client.shrink_volume, volume_id, to, by, dry_run)
+    _print_volume(volume, as_json, dry_run)
+
+
+@app.command()
+@with_client
+async def delete(client: Client, volume_id: Id, dry_run: DryRun = False) -> None:
+    """Delete a volume and its data."""
+    if volume_id not in [volume.id for volume in await client.volumes()]:
+        output.console.print(f"There is no volume {volume_id}, so nothing to delete.")
+        return
+    with output.working(f"Deleting {volume_id}"):
+        if await client.delete_volume(volume_id, dry_run=dry_run):
+            _require_success(await client.wait_for_volume(volume_id))
+    output.console.print(f"{'Would delete' if dry_run else 'Deleted'} {volume_id}.")
+
+
+def print_pools(found: Sequence[Pool]) -> None:
+    rows = (
+        [p.name, p.kind, output.size(p.capacity), output.size(p.free), p.enforced, p.path]
+        for p in found
+    )
+    output.print_table(["pool", "kind", "capacity", "free", "enforced", "path"], rows, "No pools.")
+
+
+def print_volumes(found: Sequence[Volume]) -> None:
+    rows = (
+        [
+            volume.id,
+            volume.spec.pool,
+            output.state(volume.status.phase),
+            output.size(volume.spec.size),
+            output.size(volume.status.used),
+            volume.status.path,
+        ]
+        for volume in found
+    )
+    output.print_table(["volume", "pool", "phase", "size", "used", "path"], rows, "No volumes.")
+
+
+def _print_volume(volume: Volume, as_json: bool, dry_run: bool = False) -> None:
+    if as_json:
+        output.print_json(volume)
+        return
+    spec, status = volume.spec, volume.status
+    facts: dict[str, object] = {
+        "Volume": volume.id + (" (shared)" if spec.shared else ""),
+        "Phase": "dry run: nothing was changed" if dry_run else output.state(status.phase),
+        "Size": f"{output.size(spec.size)} ({'enforced' if status.enforced else 'counted only'})",
+        "Used": output.size(status.used),
+        "Pool": spec.pool,
+        "Owner": f"{spec.uid}:{spec.gid}",
+        "Path": status.path,
+    }
+    if status.error:
+        facts[f"Last {status.error.step}"] = status.error.detail
+    output.print_facts(facts)
+
+
+async def _resize(
+    client: Client,
+    resize: Callable[..., Awaitable[Volume]],
+    volume_id: str,
+    to: str | None,
+    by: str | None,
+    dry_run: bool,
+) -> Volume:
+    if (to is None) == (by is None):
+        raise Invalid("give either --to SIZE or --by SIZE")
+    generation = None if by is None else (await client.volume(volume_id)).generation
+    with output.working(f"Resizing {volume_id}"):
+        volume = await resize(volume_id, to=to, by=by, generation=generation, dry_run=dry_run)
+        return volume if dry_run else await _finished(client, volume)
+
+
+async def _finished(client: Client, volume: Volume) -> Volume:
+    if volume.status.phase != "ready":
+        _require_success(await client.wait_for_volume(volume.id))
+    return await client.volume(volume.id)
+
+
+def _require_success(volume: Volume | None) -> None:
+    if volume and (error := volume.status.error):
+        raise ApiError(error.code, error.detail)

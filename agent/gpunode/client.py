@@ -1,0 +1,217 @@
+"""A typed asyncio client for one agent.
+
+    async with Client("https://gpu-07:9477", token=token, epoch=epoch) as node:
+        volume = await node.create_volume("scratch", "100GiB")
+
+Every call has a deadline. A call is sent again only where that cannot do its work twice.
+"""
+
+import asyncio
+import random
+import ssl
+from collections.abc import AsyncIterator, Mapping
+from pathlib import Path
+from typing import Any, Generic, Self, TypeVar
+from urllib.parse import quote
+
+import msgspec
+
+from gpunode.layout import Layout
+from gpunode.models import Driver, Epoch, Gpu, Node, Pool, State, Volume
+from gpunode.transport import ApiError, ClientError, Request, Transport, Unreachable
+
+__all__ = ["ApiError", "Client", "ClientError", "Unreachable"]
+
+T = TypeVar("T")
+
+_SETTLED_PHASES = ("ready", "failed")
+
+
+class _Items(msgspec.Struct, Generic[T]):
+    items: list[T]
+
+
+class Client:
+    def __init__(
+        self,
+        address: str | Path,
+        *,
+        token: str | None = None,
+        tls: ssl.SSLContext | None = None,
+        epoch: int | None = None,
+        node_id: str | None = None,
+        timeout: float = 30.0,
+        retries: int = 3,
+    ) -> None:
+        """`address` is a URL, or the Path of the agent's socket.
+
+        `timeout` bounds a call with all its retries, on top of any `wait` that it asks for.
+        """
+        self.address = address
+        self.epoch = epoch
+        self._token = token
+        self._node_id = node_id
+        self._timeout = timeout
+        self._retries = retries
+        self._transport = Transport(address, tls)
+
+    @classmethod
+    def local(cls, root: str | Path = "/", **options: Any) -> Self:
+        """The agent on this machine, through its socket."""
+        return cls(Layout(Path(root)).socket, **options)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await self._transport.close()
+
+    async def node(self) -> Node:
+        return await self._call("GET", "/v1/node", Node)
+
+    async def state(self, after: int | None = None, *, wait: float = 30) -> State:
+        """With `after`, answers once the revision passes it, or after `wait` seconds."""
+        return await self._call("GET", "/v1/state", State, after=after, wait=wait)
+
+    async def watch(self, *, refresh: float = 30) -> AsyncIterator[State]:
+        """Yields the state now, at each change, and at least every `refresh` seconds.
+
+        It outlasts restarts and outages of the agent, and ends only if the agent refuses.
+        """
+        after = None
+        while True:
+            try:
+                state = await self._call(
+                    "GET", "/v1/state", State, retry=False, after=after, wait=refresh
+                )
+            except Unreachable:
+                after = None  # the agent may come back with another store, and lower revisions
+                await asyncio.sleep(random.uniform(0.2, 1))
+            else:
+                after = state.revision
+                yield state
+
+    async def gpus(self) -> list[Gpu]:
+        return (await self._call("GET", "/v1/gpus", _Items[Gpu])).items
+
+    async def gpu(self, uuid: str) -> Gpu:
+        return await self._call("GET", _path("gpus", uuid), Gpu)
+
+    async def driver(self) -> Driver:
+        return await self._call("GET", "/v1/driver", Driver)
+
+    async def pools(self) -> list[Pool]:
+        return (await self._call("GET", "/v1/pools", _Items[Pool])).items
+
+    async def volumes(self) -> list[Volume]:
+        return (await self._call("GET", "/v1/volumes", _Items[Volume])).items
+
+    async def volume(self, volume_id: str) -> Volume:
+        return await self._call("GET", _path("volumes", volume_id), Volume)
+
+    async def create_volume(
+        self,
+        volume_id: str,
+        size: int | str,
+        *,
+        pool: str | None = None,
+        shared: bool = False,
+        uid: int | None = None,
+        gid: int | None = None,
+        wait: float = 10,
+        dry_run: bool = False,
+    ) -> Volume:
+        """Like every volume write, it returns after `wait` seconds even if the work goes on."""
+        body = {"size": size, "pool": pool, "shared": shared, "uid": uid, "gid": gid}
+        path = _path("volumes", volume_id)
+        return await self._call("PUT", path, Volume, body=body, wait=wait, dry_run=dry_run)
+
+    async def grow_volume(
+        self,
+        volume_id: str,
+        *,
+        to: int | str | None = None,
+        by: int | str | None = None,
+        generation: int | None = None,
+        wait: float = 10,
+        dry_run: bool = False,
+    ) -> Volume:
+        """`by` needs the `generation` that it counts from."""
+        path, body = _path("volumes", volume_id, "grow"), {"to": to, "by": by}
+        return await self._call(
+            "POST", path, Volume, body=body, generation=generation, wait=wait, dry_run=dry_run
+        )
+
+    async def shrink_volume(
+        self,
+        volume_id: str,
+        *,
+        to: int | str | None = None,
+        by: int | str | None = None,
+        generation: int | None = None,
+        wait: float = 10,
+        dry_run: bool = False,
+    ) -> Volume:
+        path, body = _path("volumes", volume_id, "shrink"), {"to": to, "by": by}
+        return await self._call(
+            "POST", path, Volume, body=body, generation=generation, wait=wait, dry_run=dry_run
+        )
+
+    async def delete_volume(
+        self,
+        volume_id: str,
+        *,
+        generation: int | None = None,
+        wait: float = 10,
+        dry_run: bool = False,
+    ) -> Volume | None:
+        """Returns the volume if it is still being deleted."""
+        path = _path("volumes", volume_id)
+        return await self._call(
+            "DELETE", path, Volume, generation=generation, wait=wait, dry_run=dry_run
+        )
+
+    async def wait_for_volume(self, volume_id: str) -> Volume | None:
+        """Waits, without a deadline, until the volume is ready, failed or gone (None)."""
+        state = await self.state()
+        while True:
+            if state.volumes is None:
+                raise ApiError("unavailable", "the agent cannot read its store")
+            volume = next((volume for volume in state.volumes if volume.id == volume_id), None)
+            if volume is None or volume.status.phase in _SETTLED_PHASES:
+                return volume
+            state = await self.state(state.revision)
+
+    async def epochs(self) -> list[Epoch]:
+        return (await self._call("GET", "/v1/epochs", _Items[Epoch])).items
+
+    async def reset_epoch(self, credential: str) -> None:
+        await self._call("DELETE", _path("epochs", credential), object)
+
+    async def _call(
+        self,
+        method: str,
+        path: str,
+        model: type[T],
+        *,
+        body: Mapping[str, object] | None = None,
+        generation: int | None = None,
+        retry: bool = True,
+        **query: Any,
+    ) -> T:
+        headers = {
+            "Authorization": self._token and f"Bearer {self._token}",
+            "Gpunode-Epoch": self.epoch,
+            "Gpunode-Node": self._node_id,
+            "If-Match": None if generation is None else f'"{generation}"',
+        }
+        request = Request(method, path, query, headers, body)
+        timeout = self._timeout + query.get("wait", 0)
+        return await self._transport.call(request, model, timeout, self._retries if retry else 0)
+
+
+def _path(*segments: str) -> str:
+    return "/v1/" + "/".join(quote(segment, safe="", errors="replace") for segment in segments)

@@ -1,0 +1,144 @@
+"""How the client sends one call: headers, the deadline, retries and errors."""
+
+import asyncio
+import errno
+import random
+import ssl
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import aiohttp
+import msgspec
+from yarl import URL
+
+from gpunode.errors import explain
+from gpunode.layout import socket_address
+
+T = TypeVar("T")
+
+_FIRST_BACKOFF_SECONDS = 0.1
+
+
+class ClientError(Exception):
+    """The base of the two ways in which a call fails."""
+
+
+class Unreachable(ClientError):
+    """No usable answer came. A write may or may not have happened."""
+
+
+class ApiError(ClientError):
+    """The agent refused. `code` is stable, and `problem` holds the numbers involved."""
+
+    def __init__(self, code: str, detail: str, problem: Mapping[str, Any] | None = None) -> None:
+        super().__init__(detail)
+        self.code = code
+        self.detail = detail
+        self.problem = problem or {}
+
+
+@dataclass(frozen=True)
+class Request:
+    """Whatever is None is not sent, so an older agent meets no field that it would refuse."""
+
+    method: str
+    path: str
+    query: Mapping[str, Any] = field(default_factory=dict)
+    headers: Mapping[str, object] = field(default_factory=dict)
+    body: Mapping[str, object] | None = None
+
+
+class Transport:
+    def __init__(self, address: str | Path, tls: ssl.SSLContext | None) -> None:
+        self._address = address
+        self._tls = tls
+        self._session: aiohttp.ClientSession | None = None
+        self._resources = AsyncExitStack()
+
+    async def close(self) -> None:
+        self._session = None
+        await self._resources.aclose()
+
+    async def call(self, request: Request, model: type[T], timeout: float, retries: int) -> T:
+        try:
+            async with asyncio.timeout(timeout):
+                for attempt in range(retries):
+                    try:
+                        return await self._send(request, model)
+                    except (ApiError, aiohttp.ClientError, OSError) as error:
+                        if not _may_resend(request, error):
+                            raise
+                    backoff = _FIRST_BACKOFF_SECONDS * 2**attempt
+                    await asyncio.sleep(backoff * random.uniform(0.5, 1.5))
+                return await self._send(request, model)
+        except TimeoutError as error:
+            raise Unreachable(f"{self._address} did not answer within {timeout:g} s") from error
+        except (aiohttp.ClientError, OSError) as error:
+            raise Unreachable(f"cannot reach {self._address}: {_cause(error)}") from error
+
+    async def _send(self, request: Request, model: type[T]) -> T:
+        base = "http://localhost" if isinstance(self._address, Path) else self._address.rstrip("/")
+        async with self._open().request(
+            request.method,
+            URL(base + request.path, encoded=True).with_query(_texts(request.query)),
+            headers=_texts(request.headers),
+            json=request.body and _given(request.body),
+            allow_redirects=False,
+        ) as response:
+            content = await response.read()
+        try:
+            if response.status == 204:
+                return cast(T, None)
+            if response.status < 300:
+                return msgspec.json.decode(content, type=model)
+            problem = msgspec.json.decode(content, type=dict[str, Any])
+            raise ApiError(problem["code"], problem["detail"], problem)
+        except (ValueError, KeyError) as error:
+            raise Unreachable(
+                f"{self._address} answered {response.status}, but not as gpunode does ({error})"
+            ) from error
+
+    def _open(self) -> aiohttp.ClientSession:
+        if self._session is None:
+            connector: aiohttp.BaseConnector
+            if isinstance(self._address, Path):
+                path = self._resources.enter_context(socket_address(self._address))
+                connector = aiohttp.UnixConnector(path)
+            else:
+                connector = aiohttp.TCPConnector(ssl=self._tls or True)
+            no_timeout = aiohttp.ClientTimeout()  # `call` has the one deadline
+            self._session = aiohttp.ClientSession(connector=connector, timeout=no_timeout)
+            self._resources.push_async_callback(self._session.close)
+        return self._session
+
+
+def _may_resend(request: Request, error: Exception) -> bool:
+    if isinstance(error, aiohttp.ClientSSLError | aiohttp.InvalidURL):
+        return False
+    if isinstance(error, aiohttp.ClientConnectorError):
+        return True  # nothing was sent
+    if request.headers.get("If-Match") is not None:
+        return False  # had it gone through unseen, its retry would be misreported as stale
+    return not isinstance(error, ApiError) or error.code == "unavailable"
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        return str(error.certificate_error)
+    if getattr(error, "errno", None) == errno.ECONNREFUSED:
+        return "Connection refused"
+    return explain(error)
+
+
+def _given(values: Mapping[str, object]) -> dict[str, object]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _texts(values: Mapping[str, object]) -> dict[str, str]:
+    return {
+        name: str(value).lower() if isinstance(value, bool) else str(value)
+        for name, value in _given(values).items()
+    }

@@ -1,0 +1,25 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.support.agent import Agents
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+for name in [name for name in os.environ if name.startswith("GPUNODE_")]:
+    del os.environ[name]  # a developer's own agent is not under test
+
+
+@pytest.fixture
+def agents(tmp_path):
+    with Agents(tmp_path) as made:
+        yield made
+
+
+@pytest.fixture(scope="module")
+def agent(tmp_path_factory):
+    """One simulated h100x8 node for a module's tests, which must leave its GPUs as they are."""
+    with Agents(tmp_path_factory.mktemp("shared")) as made:
+        yield made.start()
