@@ -1,0 +1,43 @@
+import json
+
+from gpunode.units import GIB
+from tests.support.agent import gpunode
+
+
+def test_status_gpus_and_driver_say_that_they_are_simulated(agent):
+    status, gpus, driver = (agent.cli(command).stdout for command in ("status", "gpus", "driver"))
+    assert status.count("NVIDIA H100") == gpus.count("healthy") == 8
+    assert "lib64/libcuda.so.1" in driver
+    assert str(agent.layout.info_file) in driver
+    assert all("simulated" in text.lower() for text in (status, gpus, driver))
+
+
+def test_a_volume_from_creation_to_deletion(agent):
+    def size(*arguments):
+        return json.loads(agent.cli("volume", *arguments, "--json").stdout)["status"]["size"]
+
+    assert size("create", "v", "--size", "1 GiB") == GIB
+    assert size("grow", "v", "--by", "1.5g") == 2.5 * GIB
+    assert size("shrink", "v", "--to", "2G") == 2 * GIB
+    refused = agent.cli("volume", "grow", "v", "--to", "1T")
+    assert (refused.returncode, refused.stderr) == (
+        1,
+        "gpunode: pool default has 8 GiB free, and this needs 1022 GiB [no_capacity]\n",
+    )
+    assert agent.cli("volume", "delete", "v").stdout == "Deleted v.\n"
+    assert agent.read("/v1/volumes")["items"] == []
+
+
+def test_a_url_needs_a_token_file(agent):
+    assert "--token-file" in gpunode("volume", "list", "--url", agent.url).stderr
+    listing = gpunode(
+        "volume", "pools", "--url", agent.url, "--token-file", agent.layout.reader_token
+    )
+    assert "10 GiB" in listing.stdout
+
+
+def test_no_agent_is_one_line_with_the_fix(tmp_path):
+    result = gpunode("gpus", "--root", tmp_path)
+    (line,) = result.stderr.splitlines()
+    assert result.returncode == 1
+    assert "start the agent" in line

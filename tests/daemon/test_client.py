@@ -1,0 +1,100 @@
+import asyncio
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer as Server
+
+from gpunode.client import ApiError, Client, Unreachable
+from gpunode.units import GIB, MIB
+from tests.support.agent import REPOSITORY
+from tests.support.waiting import until
+
+
+async def test_typed_calls_and_coded_refusals(agent):
+    async with Client(agent.url, token=agent.token("admin")) as client:
+        assert (await client.gpu((await client.gpus())[6].uuid)).minor == 0
+        volume = await client.create_volume("v", "1G", wait=0)
+        assert (await client.wait_for_volume("v")).status.size == GIB
+        grown = await client.grow_volume("v", by=GIB, generation=volume.generation)
+        assert grown.status.size == 2 * GIB
+        with pytest.raises(ApiError) as refusal:
+            await client.grow_volume("v", to="1T")
+        assert (refusal.value.code, refusal.value.problem["free"]) == ("no_capacity", 8 * GIB)
+        with pytest.raises(ApiError, match="not a valid id"):
+            await client.volume("../node")
+        assert await client.delete_volume("v") is None
+
+
+async def test_a_watch_outlasts_a_restart(agents):
+    agent = agents.start("none")
+    async with Client.local(agent.root) as client:
+        states = client.watch()
+        first = await anext(states)
+        await asyncio.to_thread(agent.restart)
+        agent.admin.put("/v1/volumes/v", {"size": 1})
+        second = await anext(states)
+    assert (second.store_id, second.volumes[0].id) == (first.store_id, "v")
+    assert second.revision > first.revision
+
+
+class Flaky:
+    """Hangs up on its first requests, then answers as a later release might."""
+
+    def __init__(self, failures):
+        self.failures, self.requests = failures, 0
+        app = web.Application()
+        app.router.add_route("*", "/{path:.*}", self.handle)
+        self.server = Server(app)
+
+    async def handle(self, request):
+        self.requests += 1
+        if self.requests <= self.failures:
+            request.transport.abort()
+        spec = {"size": 1, "pool": "p", "shared": False, "uid": 0, "gid": 0, "colour": "red"}
+        status = {"phase": "levitating", "path": "/p", "size": 1, "used": 0, "enforced": True}
+        return web.json_response({"id": "v", "generation": 1, "spec": spec, "status": status})
+
+
+async def test_a_repeatable_call_is_retried_and_unknown_fields_are_accepted():
+    flaky = Flaky(failures=2)
+    async with flaky.server, Client(str(flaky.server.make_url(""))) as client:
+        assert (await client.grow_volume("v", to=1)).status.phase == "levitating"
+    assert flaky.requests == 3
+
+
+async def test_a_conditional_write_is_never_sent_twice():
+    flaky = Flaky(failures=1)
+    async with flaky.server, Client(str(flaky.server.make_url(""))) as client:
+        with pytest.raises(Unreachable):
+            await client.grow_volume("v", by=1, generation=1)
+    assert flaky.requests == 1
+
+
+async def test_a_silent_server_meets_the_deadline(tmp_path_factory):
+    path, held = tmp_path_factory.mktemp("s") / "s", []
+    server = await asyncio.start_unix_server(lambda _, writer: held.append(writer), path)
+    async with Client(path, timeout=0.1) as client:
+        with pytest.raises(Unreachable, match=r"within 0\.1 s"):
+            await client.node()
+    server.close()
+    held[0].close()
+
+
+def test_the_manuals_controller_grows_the_one_full_volume_among_three_nodes(agents):
+    nodes = [agents.make().launch() for _ in range(3)]
+    paths = [
+        node.admin.put("/v1/volumes/v", {"size": "4M"}).json["status"]["path"] for node in nodes
+    ]
+    arguments = [f"{node.url}={node.layout.admin_token}" for node in nodes]
+    script = REPOSITORY / "docs/controller.py"
+    with subprocess.Popen([sys.executable, script, *arguments]) as controller:
+        try:
+            Path(paths[1], "data").write_bytes(bytes(int(3.9 * MIB)))
+            until(lambda: nodes[1].read("/v1/volumes/v")["status"]["size"] == 6 * MIB)
+        finally:
+            controller.terminate()
+    assert [node.read("/v1/volumes/v")["generation"] for node in nodes] == [1, 2, 1]
+    assert len({gpu["uuid"] for node in nodes for gpu in node.gpus()}) == 24

@@ -1,0 +1,137 @@
+import signal
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+
+from gpunode.units import GIB
+from tests.support.agent import Agent, gpunode
+from tests.support.http import Http
+from tests.support.processes import is_running
+from tests.support.waiting import until
+
+
+def one_line(result):
+    (line,) = result.stderr.splitlines()
+    return result.returncode, line
+
+
+def test_a_second_agent_and_a_taken_port_are_named(agent, tmp_path):
+    status, line = one_line(gpunode("run", "--root", agent.root, "--listen", "127.0.0.1:0"))
+    assert status == 1
+    assert f"another agent (pid {agent.process.pid})" in line
+
+    taken = agent.url.removeprefix("http://")
+    status, line = one_line(gpunode("run", "--root", tmp_path, "--listen", taken))
+    assert status == 1
+    assert f"{taken} is already in use" in line
+    assert agent.socket.get("/readyz").status == 200
+
+
+@pytest.mark.parametrize(
+    ("config", "complaint"),
+    [
+        ("[api]\nlisen = 1", "did you mean 'listen'"),
+        ('[api]\ntls_cert = "/nope.pem"\ntls_key = "/nope.pem"', "cannot load api.tls_cert"),
+        ('[api]\nadmin_token_file = "/dev/null"', "must hold one token"),
+    ],
+)
+def test_bad_settings_exit_with_status_2(tmp_path, config, complaint):
+    (path := tmp_path / "config.toml").write_text(config)
+    status, line = one_line(gpunode("run", "--root", tmp_path, "--config", path))
+    assert status == 2
+    assert complaint in line
+
+
+def test_a_reload_applies_a_good_file_and_keeps_the_settings_over_a_bad_one(agents, tmp_path):
+    agent = agents.start("none")
+    (token := tmp_path / "token").write_text("a-token-of-our-own\r\n")
+    old_admin = agent.admin
+    agent.reload(
+        api={"admin_token_file": token},
+        pools={"default": {"kind": "directory", "capacity": "1G"}},
+        metrics={"public": False},
+    )
+    until(lambda: agent.read("/v1/pools")["items"][0]["capacity"] == GIB)
+    assert old_admin.get("/v1/pools").status == agent.anonymous.get("/metrics").status == 401
+
+    agent.configure(gpus={"intervall": 1})
+    agent.process.send_signal(signal.SIGHUP)
+    assert "gpus.intervall" in until(lambda: agent.conditions().get("reload_failed"))
+    assert Http(agent.url, "a-token-of-our-own").get("/metrics").status == 200
+
+
+def test_a_stop_answers_watchers_and_ends_the_probe(agents):
+    agent = agents.start()
+    probes = until(agent.children)
+    with closing(agent.socket.connect()) as watcher, ThreadPoolExecutor() as threads:
+        watcher.request("GET", "/v1/state?after=999999&wait=600")
+        agent.read("/healthz")  # answered after the watcher's request was taken
+        answer = threads.submit(watcher.getresponse)
+        assert agent.stop() == 0
+        assert answer.result().status == 200
+    assert not any(map(is_running, probes))
+
+
+def test_systemd_hears_of_readiness_status_reload_and_stop(agents, tmp_path_factory):
+    path = tmp_path_factory.mktemp("n") / "notify"
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+        systemd.bind(str(path))
+        systemd.settimeout(20)
+
+        def hear(prefix):
+            while not (message := systemd.recv(4096).decode()).startswith(prefix):
+                pass
+            return message
+
+        agent = agents.make(env={"NOTIFY_SOCKET": str(path), "WATCHDOG_USEC": "600000"}).launch()
+        hear("READY=1")
+        assert agent.layout.info_file.exists()
+        assert hear("STATUS=") == "STATUS=8 simulated GPUs, driver 570.86.15"
+        hear("WATCHDOG=1")
+        agent.process.send_signal(signal.SIGHUP)
+        hear("RELOADING=1")
+        hear("READY=1")
+        agent.process.terminate()
+        hear("STOPPING=1")
+
+
+def test_an_unreadable_store_is_not_an_empty_one(agents):
+    agent = agents.start()
+    agent.admin.put("/v1/volumes/v", {"size": 1})
+    agent.stop()
+    agent.layout.store.write_bytes(b"not a database" * 100)
+    agent.start()
+
+    assert "store_unreadable" in agent.conditions()
+    assert len(agent.gpus()) == 8
+    assert agent.read("/v1/state")["volumes"] is None
+    assert agent.admin.get("/v1/volumes").problem == (503, "unavailable")
+    assert agent.admin.delete("/v1/volumes/v").problem == (503, "unavailable")
+    assert (agent.layout.default_pool / "v/data").is_dir()
+    assert agent.layout.store.read_bytes() == b"not a database" * 100
+
+
+def test_a_root_too_deep_for_a_socket_address_works(tmp_path):
+    agent = Agent(tmp_path / ("deep" * 30), "rtx4080")
+    try:
+        assert "RTX 4080" in agent.start().cli("gpus").stdout
+    finally:
+        agent.stop()
+
+
+def test_the_daemon_imports_nothing_that_only_the_cli_needs(agents):
+    log = agents.start("none", env={"PYTHONPROFILEIMPORTTIME": "1"}).log_file.read_text()
+    imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
+    assert "gpunode.daemon" in imported
+    assert not imported & {"rich.console", "gpunode.client", "gpunode.cli.app"}
+
+
+def test_the_client_imports_nothing_that_only_the_daemon_needs():
+    script = "import sys, gpunode.client; print(*sys.modules)"
+    imported = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
+    assert "gpunode.models" in imported
+    assert not imported & {"pynvml", "pyroute2", "sqlite3", "structlog", "typer"}

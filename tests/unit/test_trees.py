@@ -1,0 +1,33 @@
+import os
+
+from gpunode.host import trees
+from gpunode.units import MIB
+
+
+def test_usage_counts_blocks_once_and_follows_no_link(tmp_path):
+    (tmp_path / "outside").write_bytes(bytes(4 * MIB))
+    (tree := tmp_path / "tree").mkdir()
+    (tree / "file").write_bytes(os.urandom(MIB))
+    (tree / "hard").hardlink_to(tree / "file")
+    (tree / "soft").symlink_to(tmp_path)
+    (tree / "sparse").touch()
+    os.truncate(tree / "sparse", 100 * MIB)
+    assert MIB <= trees.disk_usage(tree) < 1.1 * MIB
+
+
+def test_removal_follows_no_link_and_minds_neither_modes_nor_depth(tmp_path):
+    (kept := tmp_path / "kept").touch()
+    (tree := tmp_path / "tree").mkdir()
+    (tree / "link").symlink_to(tmp_path)
+    (tree / "locked").mkdir()
+    (tree / "locked/file").touch()
+    (tree / "locked").chmod(0)
+    folder = os.open(tree, os.O_RDONLY)
+    for _ in range(1500):  # deeper than PATH_MAX and Python's recursion limit
+        os.mkdir("deep", dir_fd=folder)
+        folder, parent = os.open("deep", os.O_RDONLY, dir_fd=folder), folder
+        os.close(parent)
+    os.close(folder)
+
+    trees.remove(tree)
+    assert list(tmp_path.iterdir()) == [kept]
