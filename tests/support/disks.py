@@ -1,0 +1,110 @@
+"""Real mounts and loop devices: finding them, removing them, and writing to them like a job."""
+
+import hashlib
+import itertools
+import json
+import os
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from gpunode.units import MIB
+from tests.support.waiting import until
+
+
+def mounts(folder):
+    """The mount points under `folder`, oldest first."""
+    table = json.loads(_output("findmnt", "--json", "--list", "--output", "TARGET"))
+    targets = [Path(mount["target"]) for mount in table["filesystems"]]
+    return [target for target in targets if target.is_relative_to(folder)]
+
+
+def loop_devices(folder):
+    """The devices whose files are under `folder`, or were until they were deleted."""
+    table = json.loads(_output("losetup", "--json", "--list"))["loopdevices"]
+    found = {loop["name"] for loop in table if (loop["back-file"] or "").startswith(f"{folder}/")}
+    # A device that a container attached shows the container's path, so ask by file too.
+    for image in folder.rglob("*.img"):
+        found.update(_output("losetup", "-nO", "NAME", "--associated", image).split())
+    return sorted(found)
+
+
+def release(folder):
+    """Leaves `folder` as a reboot would: nothing mounted or attached, and every file there."""
+    for target in reversed(mounts(folder)):
+        _output("umount", "--lazy", target)
+    for device in loop_devices(folder):
+        _output("losetup", "--detach", device)
+    until(lambda: not loop_devices(folder))
+
+
+def clean_up(folder):
+    """Also deletes the images, because pytest keeps the folders of its last runs."""
+    release(folder)
+    for image in list(folder.rglob("*.img")):
+        image.unlink()
+
+
+def write(path, size):
+    """Writes random bytes through to the disk, and returns their checksum."""
+    digest, block = hashlib.sha256(), os.urandom(MIB)
+    with path.open("wb") as file:
+        for offset in range(0, size, MIB):
+            # Each block differs, so that one in the wrong place shows.
+            data = (offset.to_bytes(8) + block)[: min(MIB, size - offset)]
+            file.write(data)
+            digest.update(data)
+        file.flush()
+        os.fsync(file.fileno())
+    return digest.hexdigest()
+
+
+def checksum(path):
+    """Of what is on the disk, not in the page cache."""
+    with path.open("rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+class Writer:
+    """Checks and rewrites a ring of files on a thread. Leaving the block raises what it met."""
+
+    def __init__(self, folder, files=16):
+        self._paths = [folder / f"written-{number}" for number in range(files)]
+        self._checksums = {}
+        self._writes = 0
+        self._stop = threading.Event()
+        self._executor = ThreadPoolExecutor(1)
+
+    def __enter__(self):
+        self._work = self._executor.submit(self._write_until_stopped)
+        return self
+
+    def __exit__(self, *_):
+        self._stop.set()
+        self._executor.shutdown()
+        self._work.result()
+        for path in self._checksums:
+            self._check(path)
+
+    def wait_for_round(self):
+        """Returns once every file has been written anew."""
+        wanted = self._writes + len(self._paths)
+        until(lambda: self._writes >= wanted or self._work.done())
+
+    def _write_until_stopped(self):
+        for path in itertools.cycle(self._paths):
+            if self._stop.is_set():
+                return
+            if path in self._checksums:
+                self._check(path)
+            self._checksums[path] = write(path, MIB)
+            self._writes += 1
+
+    def _check(self, path):
+        assert checksum(path) == self._checksums[path], f"{path} is not what was written"
+
+
+def _output(*command):
+    return subprocess.check_output(command, text=True)
