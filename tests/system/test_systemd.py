@@ -1,0 +1,160 @@
+"""The unit that `make install` installs, under a real systemd."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from gpunode.units import GIB, MIB
+from tests.support.waiting import until
+from tests.system import debian
+from tests.system.commands import run
+from tests.system.container import booted
+
+pytestmark = pytest.mark.timeout(900)  # the first run builds the Debian tree
+
+# No more than installing and running need, so that a hidden dependency shows.
+PACKAGES = ["btrfs-progs", "gcc", "libc6-dev", "make", "python3-venv", "systemd"]
+CONFIG = "/etc/gpunode/config.toml"
+DROP_IN = "/etc/systemd/system/gpunode.service.d/test.conf"
+SIMULATED = "[Service]\nExecStart=\nExecStart=gpunode run --simulate h100x8\n"
+
+
+class Service:
+    def __init__(self, container):
+        self.container = container
+
+    def systemctl(self, verb, *options):
+        return self.container.run("systemctl", verb, *options, "gpunode")
+
+    def show(self, name):
+        return self.systemctl("show", "--value", f"--property={name}")
+
+    def override(self, text):
+        self.container.write(DROP_IN, text)
+        self.container.run("systemctl", "daemon-reload")
+
+    def gpunode(self, *arguments):
+        return json.loads(self.container.run("gpunode", *arguments, "--json"))
+
+    def journal(self):
+        """What the latest start has printed."""
+        invocation = f"_SYSTEMD_INVOCATION_ID={self.show('InvocationID')}"
+        return self.container.run("journalctl", "--output=cat", invocation).splitlines()
+
+    def events(self):
+        return [json.loads(line)["event"] for line in self.journal()]
+
+
+@pytest.fixture(scope="module")
+def container(source, network, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("systemd")
+    checkout, state = folder / "checkout", folder / "state"
+    run("git", "clone", source, checkout)
+    with network.outside():
+        tree = debian.tree(*PACKAGES)
+        # The container has no network. Its own Python chooses the wheels that suit it.
+        pip = [sys.executable, "-m", "pip", "--python", tree / "usr/bin/python3"]
+        run(*pip, "download", "--dest", checkout / "build/wheels", checkout, "hatchling")
+
+    state.mkdir()
+    run("losetup", "--find")  # makes a device if none is free
+    loops = [path for path in Path("/dev").glob("loop*") if not path.is_dir()]
+    binds = [f"{checkout}:/usr/src/gpunode", f"{state}:/var/lib/gpunode", *loops]
+    with booted(tree, folder, binds) as container:
+        container.run("make", "-C", "/usr/src/gpunode", "install")
+        yield container
+
+
+@pytest.fixture
+def service(container):
+    """Stopped, simulated, and with the config that was installed."""
+    service = Service(container)
+    installed = container.run("cat", CONFIG)
+    service.override(SIMULATED)
+    yield service
+    print(*service.journal(), sep="\n")  # shown when the test fails
+    service.systemctl("stop")
+    container.run("systemctl", "reset-failed")
+    container.write(CONFIG, installed)
+
+
+def test_the_unit_starts_unchanged_on_a_machine_with_no_gpu(service):
+    service.override("")
+    assert service.container.run("sh", "-c", "systemd-analyze verify gpunode.service 2>&1") == ""
+    service.systemctl("enable", "--now")
+    assert service.show("UnitFileState") == "enabled"
+    assert until(lambda: service.show("StatusText")).startswith("0 GPUs")
+
+
+def test_started_means_ready_with_status_text_and_json_in_the_journal(service):
+    service.systemctl("start")
+    info = service.container.run("cat", "/var/lib/gpunode/nvidia-gpu-info.json")
+    assert len(json.loads(info)["GPUIDs"]) == 8
+    assert until(lambda: service.show("StatusText")).startswith("8 simulated GPUs, driver ")
+    until(lambda: "ready" in service.events())
+
+
+def test_a_reload_applies_a_good_file_and_outlives_a_bad_one(service):
+    def capacity():
+        return service.gpunode("volume", "pools")["items"][0]["capacity"]
+
+    service.systemctl("start")
+    pid = service.show("MainPID")
+    service.container.write(CONFIG, '[pools.default]\ncapacity = "3GiB"\n')
+    service.systemctl("reload")
+    until(lambda: capacity() == 3 * GIB)
+
+    service.container.write(CONFIG, '[pools.default]\ncapacity = "4GiB"\nknid = "image"\n')
+    service.systemctl("reload")
+    until(lambda: "reload_failed" in service.show("StatusText"))
+    assert capacity() == 3 * GIB
+    assert (service.show("ActiveState"), service.show("MainPID")) == ("active", pid)
+
+
+def test_a_hung_agent_is_restarted_and_a_working_one_is_not(service):
+    service.override(SIMULATED + "WatchdogSec=2\n")
+    service.systemctl("start")
+    pid, started = service.show("MainPID"), int(service.show("ActiveEnterTimestampMonotonic"))
+    until(lambda: int(service.show("WatchdogTimestampMonotonic")) > started + 2_500_000)
+    assert service.show("MainPID") == pid
+
+    service.systemctl("kill", "--kill-whom=main", "--signal=STOP")
+    until(lambda: service.show("Result") == "watchdog")
+    until(lambda: service.show("ActiveState") == "active")
+    assert service.show("NRestarts") == "1"
+    assert len(service.gpunode("gpus")["items"]) == 8
+
+
+def test_a_stop_is_clean_and_keeps_the_driver_volume(service):
+    service.systemctl("start")
+    driver = service.gpunode("driver")["host_path"]
+    invocation = f"_SYSTEMD_INVOCATION_ID={service.show('InvocationID')}"
+    service.systemctl("stop")
+    assert service.show("ActiveState") == "inactive"
+    until(lambda: '"event": "stopped"' in service.container.run("journalctl", invocation))
+    assert service.container.succeeds("test", "-e", f"{driver}/lib64/libnvidia-ml.so.1")
+
+
+def test_a_bad_config_is_explained_once_and_not_retried(service):
+    service.container.write(CONFIG, "[gpus]\nintervall = 1\n")
+    assert not service.container.succeeds("systemctl", "start", "gpunode")
+    # A unit that systemd means to restart is "activating" instead.
+    assert (service.show("ActiveState"), service.show("ExecMainStatus")) == ("failed", "2")
+    (line,) = until(service.journal)
+    assert CONFIG in line
+    assert "intervall" in line
+
+
+def test_the_host_sees_a_volume_mounted_under_the_units_hardening(service):
+    def size_seen_by_host():
+        table = ["findmnt", "--bytes", "--noheadings", "--types=btrfs", "--output=SIZE"]
+        return int(service.container.run(*table, "--target", path))
+
+    service.systemctl("start")
+    path = service.gpunode("volume", "create", "scratch", "--size", "256MiB")["status"]["path"]
+    assert size_seen_by_host() == 256 * MIB
+    service.gpunode("volume", "grow", "scratch", "--to", "512MiB")
+    service.systemctl("stop")
+    assert size_seen_by_host() == 512 * MIB
