@@ -7,8 +7,9 @@ from gpunode.errors import Error, Invalid, explain
 
 def main() -> None:
     if sys.argv[1:2] == ["run"]:
-        # The daemon loads none of the other commands, nor rich, which structlog imports if it can.
-        sys.modules["rich"] = None  # type: ignore[assignment]
+        # The daemon loads none of the other commands. Nor does it want these two, 15 MiB between
+        # them, which structlog and typer import whenever they are installed.
+        sys.modules.update(rich=None, pydantic=None)  # type: ignore[call-overload]
         from gpunode.cli.run import app
     else:
         from gpunode.cli.app import app

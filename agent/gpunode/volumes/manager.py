@@ -65,7 +65,8 @@ class Volumes:
         return [self._describe(self._records[volume_id]) for volume_id in sorted(self._records)]
 
     async def get(self, volume_id: str) -> Volume:
-        await self._measure(volume_id)
+        if self._converger.is_attached(record := self._require(volume_id)):
+            await self._usage.refresh(record)
         return self._describe(self._require(volume_id))
 
     def conditions(self) -> list[Condition]:
@@ -88,10 +89,9 @@ class Volumes:
                 rules.require_same(record, spec)
                 return record
             rules.require_only_size_changes(record, spec)
-            return self._resized(record, spec.size)
+            return self._resized(record, spec.size, used)
 
-        if write.if_match is not None:
-            await self._measure(volume_id, exact=True)
+        used = await self._exact_use(volume_id) if write.if_match is not None else None
         try:
             record = await self._change(volume_id, write, decide)
         except Error:
@@ -109,10 +109,9 @@ class Volumes:
             target = rules.target_size(
                 record.spec.size, direction, request, size_step, has_if_match=has_if_match
             )
-            return self._resized(record, target)
+            return self._resized(record, target, used)
 
-        if direction == "shrink":
-            await self._measure(volume_id, exact=True)
+        used = await self._exact_use(volume_id) if direction == "shrink" else None
         return self._describe_changed(await self._change(volume_id, write, decide))
 
     async def delete(self, volume_id: str, write: Write) -> Volume | None:
@@ -177,12 +176,12 @@ class Volumes:
             first_spec=spec,
         )
 
-    def _resized(self, record: VolumeRecord, target: int) -> VolumeRecord:
+    def _resized(self, record: VolumeRecord, target: int, used: int | None) -> VolumeRecord:
         if target == record.spec.size and not record.deleting:
             return record
         if (phase := self._converger.phase(record)) != "ready":
             raise _Busy(f"volume {record.id} is {phase}; resize it once it is ready", phase=phase)
-        rules.check_resize(record, target, self.pools.of(record), self._usage.used(record))
+        rules.check_resize(record, target, self.pools.of(record), used)
         spec = replace(record.spec, size=target)
         return replace(record, spec=spec, error=None, generation=record.generation + 1)
 
@@ -196,9 +195,10 @@ class Volumes:
             raise NotFound(f"there is no volume {volume_id}")
         return record
 
-    async def _measure(self, volume_id: str, *, exact: bool = False) -> None:
-        if (record := self._records.get(volume_id)) and self._converger.is_attached(record):
-            await self._usage.refresh(record, exact=exact)
+    async def _exact_use(self, volume_id: str) -> int | None:
+        record = self._records.get(volume_id)
+        is_there = record and self._converger.is_attached(record)
+        return await self._usage.exact(record) if record and is_there else None
 
     def _describe_changed(self, record: VolumeRecord | None) -> Volume:
         if record is None:

@@ -36,11 +36,19 @@ class Usage:
         reading = self._readings.get(record.nonce)
         return reading.footprint if reading else 0
 
-    async def refresh(self, record: VolumeRecord, *, exact: bool = False) -> None:
+    async def refresh(self, record: VolumeRecord) -> None:
         """Waits only briefly: a slow measurement goes on, and the last reading serves meanwhile."""
         if record.nonce not in self._running:
-            self._running[record.nonce] = asyncio.create_task(self._measure(record, exact))
+            self._running[record.nonce] = asyncio.create_task(self._measure(record))
         await asyncio.wait([self._running[record.nonce]], timeout=_PATIENCE_SECONDS)
+
+    async def exact(self, record: VolumeRecord) -> int | None:
+        """Use as of now, or None if that takes long. An old reading must not refuse a shrink."""
+        try:
+            async with asyncio.timeout(_PATIENCE_SECONDS):
+                return await in_thread(backend_of(record).used, exact=True)
+        except (Error, OSError):  # a timeout is one too
+            return None
 
     async def refresh_due(self, records: list[VolumeRecord]) -> None:
         """`records` are all that can be measured. The readings of any others are dropped."""
@@ -51,9 +59,9 @@ class Usage:
             if reading is None or reading.due <= time.monotonic():
                 await self.refresh(record)
 
-    async def _measure(self, record: VolumeRecord, exact: bool) -> None:
+    async def _measure(self, record: VolumeRecord) -> None:
         try:
-            self._readings[record.nonce] = await in_thread(_read, record, exact)
+            self._readings[record.nonce] = await in_thread(_read, record)
         except (Error, OSError):
             self._readings.pop(record.nonce, None)
         finally:
@@ -61,9 +69,9 @@ class Usage:
         self._revision.note_telemetry()
 
 
-def _read(record: VolumeRecord, exact: bool) -> Reading:
+def _read(record: VolumeRecord) -> Reading:
     started = time.monotonic()
     backend = backend_of(record)
-    used = backend.used(exact=exact)
+    used = backend.used(exact=False)
     now = time.monotonic()
     return Reading(used, backend.footprint(used), due=now + (now - started) * _REST_FACTOR)
