@@ -1,4 +1,4 @@
-"""The entry point of the `gpunode` command."""
+"""The entry point of the `gpunode` command. The daemon and the other commands load apart."""
 
 import sys
 
@@ -6,15 +6,16 @@ from gpunode.errors import Error, Invalid, explain
 
 
 def main() -> None:
-    if sys.argv[1:2] == ["run"]:
-        # The daemon loads none of the other commands. Nor does it want these two, 15 MiB between
-        # them, which structlog and typer import whenever they are installed.
-        sys.modules.update(rich=None, pydantic=None)  # type: ignore[call-overload]
-        from gpunode.cli.run import app
-    else:
-        from gpunode.cli.app import app
     try:
-        app(prog_name="gpunode")
+        if sys.argv[1:2] == ["run"]:
+            sys.modules["rich"] = None  # type: ignore[assignment]  # or structlog imports it: 7 MiB
+            from gpunode.cli.run import run
+
+            run(sys.argv[2:])
+        else:
+            from gpunode.cli.app import app
+
+            app(prog_name="gpunode")
     except (Error, OSError) as error:
         print(f"gpunode: {explain(error)}", file=sys.stderr)
         sys.exit(2 if isinstance(error, Invalid) else 1)

@@ -127,7 +127,7 @@ def test_the_daemon_imports_nothing_that_only_the_cli_needs(agents):
     log = agents.start("none", env={"PYTHONPROFILEIMPORTTIME": "1"}).log_file.read_text()
     imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
     assert "gpunode.daemon" in imported
-    assert not imported & {"rich.console", "gpunode.client", "gpunode.cli.app"}
+    assert not imported & {"rich.console", "gpunode.client", "typer"}
 
 
 def test_the_client_imports_nothing_that_only_the_daemon_needs():

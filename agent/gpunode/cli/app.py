@@ -5,11 +5,21 @@ from typing import Annotated
 
 import typer
 
-from gpunode.cli import driver, epoch, gpus, run, status, volume
+from gpunode.cli import driver, epoch, gpus, status, volume
 from gpunode.cli.options import command_group
+from gpunode.errors import Invalid
 
 app = command_group("The GPU node agent, and the commands that talk to it.")
-for command in (run.run, status.status, gpus.gpus, driver.driver):
+
+
+@app.command()
+def run() -> None:
+    """Run the agent."""
+    # Here for the list of commands: the entry point takes `gpunode run` before typer loads.
+    raise Invalid("`run` must be the first argument")
+
+
+for command in (status.status, gpus.gpus, driver.driver):
     app.command()(command)
 app.add_typer(volume.app, name="volume")
 app.add_typer(epoch.app, name="epoch")

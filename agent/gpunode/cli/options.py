@@ -1,4 +1,4 @@
-"""What all commands share, light enough for the daemon's own command to import."""
+"""What the commands share."""
 
 from pathlib import Path
 from typing import Annotated

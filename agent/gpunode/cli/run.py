@@ -1,60 +1,33 @@
-"""`gpunode run`."""
+"""`gpunode run`. It parses with argparse, as typer would stay in the daemon's memory: 9 MiB."""
 
+import argparse
 import asyncio
 import os
 from pathlib import Path
-from typing import Annotated
 
-import typer
 from msgspec.structs import replace
 
 from gpunode import config, logs
-from gpunode.cli.options import Root, command_group
+from gpunode.daemon import Daemon
 from gpunode.errors import Forbidden, explain
 from gpunode.host.lock import own_root
 from gpunode.layout import SYSTEM_CONFIG, Layout
-
-app = command_group("")
-
-
-@app.callback()
-def keep_run_a_subcommand() -> None:
-    pass
+from gpunode.sim.machine import load_profile, profile_names
+from gpunode.sim.simulator import Simulator
 
 
-@app.command()
-def run(
-    config_file: Annotated[
-        Path | None,
-        typer.Option("--config", metavar="FILE", help=f"Default, without --root: {SYSTEM_CONFIG}."),
-    ] = None,
-    root: Root = None,
-    listen: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="Overrides api.listen.")
-    ] = None,
-    simulate: Annotated[
-        str | None,
-        typer.Option(
-            metavar="PROFILE_OR_FILE",
-            help="Run against a simulated driver: h100x8, a100-mig, rtx4080, none, or your own.",
-        ),
-    ] = None,
-) -> None:
-    """Run the agent."""
-    # Imported here, so that the other commands start without them.
-    from gpunode.daemon import Daemon
-    from gpunode.sim.machine import load_profile
-    from gpunode.sim.simulator import Simulator
-
-    layout = Layout(root or Path("/"))
-    profile = None if simulate is None else load_profile(simulate)
+def run(arguments: list[str]) -> None:
+    options = _parse(arguments)
+    layout = Layout(options.root or Path("/"))
+    profile = None if options.simulate is None else load_profile(options.simulate)
     simulator = Simulator(layout.simulator)
 
     def read_config() -> config.Config:
-        path = config_file or (SYSTEM_CONFIG if root is None and SYSTEM_CONFIG.exists() else None)
+        use_system = options.root is None and SYSTEM_CONFIG.exists()
+        path = options.config or (SYSTEM_CONFIG if use_system else None)
         settings = config.load(path) if path else config.Config()
-        if listen is not None:
-            settings = replace(settings, api=replace(settings.api, listen=listen))
+        if options.listen is not None:
+            settings = replace(settings, api=replace(settings.api, listen=options.listen))
         return settings if profile is None else replace(settings, host=simulator.host)
 
     settings = read_config()
@@ -68,3 +41,26 @@ def run(
             asyncio.run(daemon.run())
     except PermissionError as error:
         raise Forbidden(f"{explain(error)}; run as root, or give a --root of your own") from None
+
+
+def _parse(arguments: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        "gpunode run", description="Run the agent.", allow_abbrev=False
+    )
+    parser.add_argument(
+        "--config", type=Path, metavar="FILE", help=f"default, without --root: {SYSTEM_CONFIG}"
+    )
+    parser.add_argument(
+        "--root",
+        type=Path,
+        metavar="DIR",
+        default=os.environ.get("GPUNODE_ROOT") or None,
+        help="keep all files under this folder; default: $GPUNODE_ROOT, or /",
+    )
+    parser.add_argument("--listen", metavar="HOST:PORT", help="overrides api.listen")
+    parser.add_argument(
+        "--simulate",
+        metavar="PROFILE_OR_FILE",
+        help=f"run against a simulated driver: {', '.join(profile_names())}, or your own",
+    )
+    return parser.parse_args(arguments)
