@@ -119,9 +119,14 @@ class BtrfsImage(Backend):
     def _allocate(self, size: int) -> None:
         """A sparse image would accept writes that a full disk then loses."""
         with self._image.open("r+b") as image:
+            before, disk = os.fstat(image.fileno()), os.fstatvfs(image.fileno())
             try:
+                # Checked first, since a failed allocation fills the disk for everyone meanwhile.
+                if size - before.st_blocks * 512 > disk.f_bavail * disk.f_frsize:
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
                 os.posix_fallocate(image.fileno(), 0, size)
             except OSError as error:
+                image.truncate(before.st_size)
                 if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                     raise NoCapacity(
                         f"the disk under {self.record.pool_path} has no room "
