@@ -1,5 +1,6 @@
 """The entry point of the `gpunode` command. The daemon and the other commands load apart."""
 
+import signal
 import sys
 
 from gpunode.errors import Error, Invalid, explain
@@ -8,6 +9,7 @@ from gpunode.errors import Error, Invalid, explain
 def main() -> None:
     try:
         if sys.argv[1:2] == ["run"]:
+            signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until the daemon can reload
             sys.modules["rich"] = None  # type: ignore[assignment]  # or structlog imports it: 7 MiB
             from gpunode.cli.run import run
 

@@ -17,7 +17,20 @@ from urllib.parse import quote
 import msgspec
 
 from gpunode.layout import Layout
-from gpunode.models import Driver, Epoch, Gpu, Node, Pool, State, Volume
+from gpunode.models import (
+    Cleared,
+    Cordon,
+    Driver,
+    Epoch,
+    Gpu,
+    HealthEvent,
+    Node,
+    Pool,
+    Release,
+    State,
+    Topology,
+    Volume,
+)
 from gpunode.transport import ApiError, ClientError, Request, Transport, Unreachable
 
 __all__ = ["ApiError", "Client", "ClientError", "Unreachable"]
@@ -47,9 +60,11 @@ class Client:
 
         `timeout` bounds a call with all its retries, on top of any `wait` that it asks for.
         """
+        if isinstance(address, str) and not address.startswith(("http://", "https://")):
+            raise ValueError(f"{address!r} is no http:// or https:// URL; pass a socket as a Path")
         self.address = address
         self.epoch = epoch
-        self._token = token
+        self._token = token and token.strip()
         self._node_id = node_id
         self._timeout = timeout
         self._retries = retries
@@ -99,6 +114,32 @@ class Client:
 
     async def gpu(self, uuid: str) -> Gpu:
         return await self._call("GET", _path("gpus", uuid), Gpu)
+
+    async def topology(self) -> Topology:
+        return await self._call("GET", "/v1/topology", Topology)
+
+    async def health_history(self, uuid: str | None = None) -> list[HealthEvent]:
+        return (await self._call("GET", "/v1/health/history", _Items[HealthEvent], uuid=uuid)).items
+
+    async def clear_gpu(self, uuid: str, *, dry_run: bool = False) -> Cleared:
+        """Ends the GPU's standing Xids, or forgets a lost card."""
+        # Not retried: a second clear could end a fault that came after the first.
+        path = _path("gpus", uuid, "clear")
+        return await self._call("POST", path, Cleared, retry=False, dry_run=dry_run)
+
+    async def cordon(self, reason: str, *, gpu: str | None = None) -> Cordon:
+        """Without `gpu`, a UUID, the whole node."""
+        return await self._call("PUT", _cordon_path(gpu), Cordon, body={"reason": reason})
+
+    async def uncordon(self, *, gpu: str | None = None) -> None:
+        await self._call("DELETE", _cordon_path(gpu), object)
+
+    async def release_driver(self, seconds: float) -> Release:
+        """Returns once the agent holds no handle on the driver."""
+        return await self._call("PUT", "/v1/driver/release", Release, body={"seconds": seconds})
+
+    async def resume_driver(self) -> None:
+        await self._call("DELETE", "/v1/driver/release", object)
 
     async def driver(self) -> Driver:
         return await self._call("GET", "/v1/driver", Driver)
@@ -211,6 +252,10 @@ class Client:
         request = Request(method, path, query, headers, body)
         timeout = self._timeout + query.get("wait", 0)
         return await self._transport.call(request, model, timeout, self._retries if retry else 0)
+
+
+def _cordon_path(gpu: str | None) -> str:
+    return "/v1/node/cordon" if gpu is None else _path("gpus", gpu, "cordon")
 
 
 def _path(*segments: str) -> str:

@@ -2,6 +2,7 @@
 
 import ipaddress
 import itertools
+import os
 import re
 from pathlib import Path
 from typing import Annotated, Literal
@@ -14,6 +15,24 @@ from gpunode.units import Size
 
 Seconds = Annotated[float, Meta(ge=0.01, le=86400)]
 Role = Literal["admin", "reader"]
+XidClass = Literal["ignore", "restart_job", "inspect", "reset", "reboot", "replace"]
+PolledCheck = Literal[
+    "recovery_action",
+    "ecc_uncorrected",
+    "row_remap_failed",
+    "row_remap_pending",
+    "retired_pages",
+    "retired_pages_pending",
+    "hardware_slowdown",
+    "temperature",
+    "memory_temperature",
+    "nvlink_down",
+    "nvlink_errors",
+    "fabric",
+    "pcie_width",
+    "pcie_replays",
+    "driver_mismatch",
+]
 PoolKind = Literal["image", "directory"]
 
 
@@ -53,6 +72,18 @@ class GpusConfig(Struct, frozen=True):
     interval: Seconds = 5.0
     deadline: Seconds = 20.0
     info_file: Path | None = None
+    expected_count: Annotated[int, Meta(ge=0)] | None = None
+
+
+class HealthConfig(Struct, frozen=True):
+    xids: dict[Annotated[int, Meta(ge=1)], XidClass] = {}
+    ignore: list[PolledCheck] = []
+    window: Seconds = 60.0
+    max_temperature: Annotated[int, Meta(gt=0)] | None = None
+
+
+class NetworkConfig(Struct, frozen=True):
+    interfaces: list[str] | None = None
 
 
 class PoolConfig(Struct, frozen=True):
@@ -67,6 +98,7 @@ class VolumesConfig(Struct, frozen=True):
 
 class MetricsConfig(Struct, frozen=True):
     public: bool = True
+    dcgm_names: bool = False
 
 
 class LogConfig(Struct, frozen=True):
@@ -78,6 +110,8 @@ class Config(Struct, frozen=True):
     api: ApiConfig = field(default_factory=ApiConfig)
     host: HostConfig = field(default_factory=HostConfig)
     gpus: GpusConfig = field(default_factory=GpusConfig)
+    health: HealthConfig = field(default_factory=HealthConfig)
+    network: NetworkConfig = field(default_factory=NetworkConfig)
     pools: dict[str, PoolConfig] = {}
     volumes: VolumesConfig = field(default_factory=VolumesConfig)
     metrics: MetricsConfig = field(default_factory=MetricsConfig)
@@ -88,7 +122,7 @@ class Config(Struct, frozen=True):
             strict.require_id(name, "pool name")
             if pool.path is None and name != "default":
                 raise Invalid(f"pools.{name}.path is required; only pools.default has its own")
-        paths = [(name, pool.path.resolve()) for name, pool in self.pools.items() if pool.path]
+        paths = [(name, Path(os.path.realpath(p.path))) for name, p in self.pools.items() if p.path]
         for (outer, outer_path), (inner, inner_path) in itertools.permutations(paths, 2):
             if inner_path.is_relative_to(outer_path):
                 raise Invalid(

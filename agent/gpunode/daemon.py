@@ -21,6 +21,7 @@ from gpunode.host.systemd import Systemd
 from gpunode.host.tasks import Alarm, in_thread
 from gpunode.layout import Layout
 from gpunode.network.nics import Nics
+from gpunode.node.cordons import Cordons
 from gpunode.node.node import VERSION, LocalNode, load_node_id
 from gpunode.node.summary import summarise
 from gpunode.store.store import Store
@@ -47,13 +48,14 @@ class Daemon:
         credentials = Credentials(config.api, layout)
 
         store = Store(layout.store)
-        inventory = Inventory(config.gpus, config.host, layout.info_file, store.revision)
+        inventory = Inventory(config, layout, store)
         self._node = LocalNode(
             id=load_node_id(layout.node_id),
             simulated=simulated,
             store=store,
             inventory=inventory,
-            nics=Nics(store.revision),
+            cordons=Cordons(store),
+            nics=Nics(config.network, config.host.sys, store.revision),
             driver=DriverVolume(config.host, layout.driver_volumes, inventory, store.revision),
             volumes=Volumes(config, layout.default_pool, store),
         )
@@ -66,11 +68,12 @@ class Daemon:
         loop.add_signal_handler(signal.SIGTERM, stop.set)
         loop.add_signal_handler(signal.SIGINT, stop.set)
         loop.add_signal_handler(signal.SIGHUP, self._reload_wanted.ring)
-        app, address = self._api.application(), self._config.api.listen
         try:
             # A part that dies takes the daemon with it, for systemd to restart whole.
             async with (
-                listening(app, address, self._tls, self._layout.socket) as node.url,
+                listening(
+                    self._api.serve, self._config.api.listen, self._tls, self._layout.socket
+                ) as node.url,
                 asyncio.TaskGroup() as group,
             ):
                 log.info("listening", url=node.url, version=VERSION, simulated=node.simulated)
@@ -137,7 +140,8 @@ class Daemon:
         self._config = config
         logs.configure(config.log.level, config.log.format)
         self._api.reconfigure(credentials, config.metrics)
-        self._node.inventory.reconfigure(config.gpus)
+        self._node.inventory.reconfigure(config)
+        self._node.nics.reconfigure(config.network)
         self._node.volumes.reconfigure(config)
 
     def _use_current_tls(self, connection: ssl.SSLObject, name: str | None, _: object) -> None:

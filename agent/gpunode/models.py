@@ -2,26 +2,50 @@
 
 from gpunode.conditions import Condition
 from gpunode.driver.models import Driver, Skipped
-from gpunode.gpus.models import Gpu, Health, Reason, Telemetry
+from gpunode.gpus.models import (
+    Cleared,
+    Cordon,
+    Gpu,
+    Health,
+    HealthEvent,
+    MigDevice,
+    Process,
+    Profiling,
+    Reason,
+    Release,
+    Room,
+    Telemetry,
+    XidCount,
+)
 from gpunode.network.models import Nic
-from gpunode.node.models import Epoch, Node, State
+from gpunode.node.models import Epoch, Node, State, Topology
 from gpunode.volumes.models import Failure, Pool, Volume, VolumeSpec, VolumeStatus
 
 __all__ = [
+    "Cleared",
     "Condition",
+    "Cordon",
     "Driver",
     "Epoch",
     "Failure",
     "Gpu",
     "Health",
+    "HealthEvent",
+    "MigDevice",
     "Nic",
     "Node",
     "Pool",
+    "Process",
+    "Profiling",
     "Reason",
+    "Release",
+    "Room",
     "Skipped",
     "State",
     "Telemetry",
+    "Topology",
     "Volume",
     "VolumeSpec",
     "VolumeStatus",
+    "XidCount",
 ]

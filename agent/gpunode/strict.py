@@ -95,7 +95,14 @@ def _convert_struct(
     for key in raw:
         if key not in fields:
             unknown = _join(path, key)[:200]
-            raise Invalid(f"unknown key {unknown!r}; {suggest(key, fields)}", field=unknown)
+            # A key above its section's header is a common slip.
+            homes = [
+                name
+                for name, f in fields.items()
+                if key in getattr(f.type, "__struct_fields__", ())
+            ]
+            hint = f"it belongs under [{homes[0]}]" if homes else suggest(key, fields)
+            raise Invalid(f"unknown key {unknown!r}; {hint}", field=unknown)
     for name, field in fields.items():
         if field.required and name not in raw:
             raise Invalid(f"{_join(path, name)} is required", field=_join(path, name))

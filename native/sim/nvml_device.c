@@ -1,5 +1,7 @@
 /* The queries about one card. Each is named in the answers file as it is here, less the prefix. */
 #include <stdio.h>
+#include <stdlib.h>
+#include <time.h>
 
 #include "nvml.h"
 
@@ -32,7 +34,21 @@ NUMBER(Brand)
 NUMBER(PowerUsage)
 NUMBER(EnforcedPowerLimit)
 NUMBER(FanSpeed)
+NUMBER(PersistenceMode)
+NUMBER(CurrPcieLinkGeneration)
+NUMBER(CurrPcieLinkWidth)
+NUMBER(MaxPcieLinkWidth)
+NUMBER(PcieReplayCounter)
+NUMBER(MaxMigDeviceCount)
+NUMBER(GpuInstanceId)
+NUMBER(ComputeInstanceId)
 NUMBER_BY_KIND(Temperature)
+NUMBER_BY_KIND(TemperatureThreshold)
+NUMBER_BY_KIND(ClockInfo)
+NUMBER_BY_KIND(NvLinkState)
+NUMBER_BY_KIND(NvLinkRemoteDeviceType)
+PAIR(EncoderUtilization)
+PAIR(DecoderUtilization)
 PAIR(CudaComputeCapability)
 PAIR(MigMode)
 
@@ -92,4 +108,125 @@ static int get_pci_info(device_t device, const char *query, struct pci_info *inf
 API nvmlDeviceGetPciInfo_v3(device_t device, struct pci_info *info)
 {
     return get_pci_info(device, "PciInfo", info);
+}
+
+API nvmlDeviceGetNvLinkRemotePciInfo_v2(device_t device, unsigned link, struct pci_info *info)
+{
+    return get_pci_info(device, with("NvLinkRemotePciInfo", link), info);
+}
+
+API nvmlDeviceGetCurrentClocksEventReasons(device_t device, u64 *reasons)
+{
+    return device_numbers(device, "CurrentClocksEventReasons", reasons, 1);
+}
+
+API nvmlDeviceGetCurrentClocksThrottleReasons(device_t device, u64 *reasons)
+{
+    return device_numbers(device, "CurrentClocksThrottleReasons", reasons, 1);
+}
+
+/* The answer is a count at some second, and the steady draw since. */
+API nvmlDeviceGetTotalEnergyConsumption(device_t device, u64 *millijoules)
+{
+    u64 count_second_watts[3];
+    int code = device_numbers(device, "TotalEnergyConsumption", count_second_watts, 3);
+    if (code == OK) {
+        u64 now = (u64)time(NULL), then = count_second_watts[1];
+        u64 seconds = now > then ? now - then : 0;
+        *millijoules = (count_second_watts[0] + seconds * count_second_watts[2]) * 1000;
+    }
+    return code;
+}
+
+API nvmlDeviceGetRemappedRows(device_t device, unsigned *correctable, unsigned *uncorrectable,
+                              unsigned *pending, unsigned *failed)
+{
+    int code = device_pair(device, "RemappedRows.0", correctable, uncorrectable);
+    return code != OK ? code : device_pair(device, "RemappedRows.1", pending, failed);
+}
+
+struct fabric {
+    unsigned char cluster[16];
+    unsigned status, clique, state;
+};
+
+API nvmlDeviceGetGpuFabricInfo(device_t device, struct fabric *fabric)
+{
+    return device_pair(device, "GpuFabricInfo", &fabric->state, &fabric->status);
+}
+
+struct versioned_fabric {
+    unsigned version;
+    struct fabric fabric;
+    unsigned health;
+};
+
+API nvmlDeviceGetGpuFabricInfoV(device_t device, struct versioned_fabric *info)
+{
+    if (info->version != (sizeof *info | 2u << 24))
+        return ARGUMENT_VERSION_MISMATCH;
+    return device_pair(device, "GpuFabricInfoV", &info->fabric.state, &info->fabric.status);
+}
+
+struct field {
+    unsigned id, scope;
+    long long timestamp, latency;
+    unsigned type, code;
+    u64 value;
+};
+
+API nvmlDeviceGetFieldValues(device_t device, int count, struct field *fields)
+{
+    enum { UNSIGNED_LONG_LONG = 3 };
+    int code = device_numbers(device, "FieldValues", NULL, 0);
+    for (struct field *field = fields; code == OK && field < fields + count; field++) {
+        char query[48];
+        snprintf(query, sizeof query, "FieldValues.%u.%u", field->id, field->scope);
+        field->type = UNSIGNED_LONG_LONG;
+        field->code = (unsigned)device_numbers(device, query, &field->value, 1);
+    }
+    return code;
+}
+
+API nvmlDeviceGetMigDeviceHandleByIndex(device_t parent, unsigned slot, device_t *device)
+{
+    int code = device_numbers(MIG_DEVICE(parent, slot), "Handle", NULL, 0);
+    if (code == OK)
+        *device = MIG_DEVICE(parent, slot);
+    return code == NOT_SUPPORTED ? NOT_FOUND : code;
+}
+
+struct process {
+    unsigned pid;
+    u64 memory;
+    unsigned gpu_instance, compute_instance;
+};
+
+/* The answer is a count, then a pid and its memory for each. */
+static int get_processes(device_t device, const char *query, unsigned *count, struct process *into)
+{
+    char text[4096], *at = text;
+    int code = device_text(device, query, text, sizeof text);
+    if (code != OK)
+        return code;
+    unsigned room = *count;
+    *count = (unsigned)strtoul(at, &at, 10);
+    if (*count > room)
+        return INSUFFICIENT_SIZE;
+    for (unsigned i = 0; i < *count; i++) {
+        into[i].pid = (unsigned)strtoul(at, &at, 10);
+        into[i].memory = strtoull(at, &at, 10);
+        into[i].gpu_instance = into[i].compute_instance = ~0u;
+    }
+    return OK;
+}
+
+API nvmlDeviceGetComputeRunningProcesses_v3(device_t device, unsigned *count, struct process *into)
+{
+    return get_processes(device, "ComputeRunningProcesses", count, into);
+}
+
+API nvmlDeviceGetGraphicsRunningProcesses_v3(device_t device, unsigned *count, struct process *into)
+{
+    return get_processes(device, "GraphicsRunningProcesses", count, into);
 }

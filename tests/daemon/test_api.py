@@ -14,7 +14,7 @@ from tests.support.http import Http
 from tests.support.waiting import until
 
 OPEN_TO_LOOPBACK = re.compile(
-    r"/(healthz|readyz|metrics|openapi.json|v1/(node|driver|gpus(/\{uuid\})?))"
+    r"/(healthz|readyz|metrics|openapi.json|v1/(node|driver|topology|gpus(/\{uuid\})?))"
 )
 
 
@@ -110,6 +110,7 @@ def test_tokens_are_private_and_a_wrong_one_is_refused(agent):
         ("v?wait=1&wait=2", {"size": 1}, {}, "twice"),
         ("v", {"size": 1}, {"If_Match": "soon"}, "If-Match"),
         ("v", {"size": 1}, {"Gpunode_Epoch": "-1"}, "Gpunode-Epoch"),
+        ("%7Bx%7D", {"size": 1}, {}, "not a valid id"),
         ("..", {"size": 1}, {}, "not a valid id"),
         ("a%2F..%2Fb", {"size": 1}, {}, "not a valid id"),
         ("v%0A", {"size": 1}, {}, "not a valid id"),
@@ -126,6 +127,20 @@ def test_a_bad_request_is_refused_by_name_and_changes_nothing(
     assert refusal.problem == (400, "invalid")
     assert complaint in refusal.json["detail"]
     assert agent.read("/v1/state")["revision"] == before
+
+
+def test_a_body_on_a_route_that_takes_none_is_refused(agent, operations):
+    refusal = agent.admin.request("DELETE", "/v1/volumes/known", {"dry_run": True})
+    assert refusal.problem == (400, "invalid")
+    assert agent.admin.get("/v1/volumes/known").status == 200
+
+
+def test_bad_http_is_a_problem_and_its_bytes_stay_out_of_the_log(agent):
+    address, token = urlsplit(agent.url), agent.token("admin")
+    with socket.create_connection((address.hostname, address.port), timeout=20) as connection:
+        connection.sendall(f"GET / HTTP/1.1\r\nAuthorization: Bearer {token}\r\r\n\r\n".encode())
+        assert b"application/problem+json" in connection.recv(4096)
+    assert token not in agent.log_file.read_text()
 
 
 def test_an_unknown_route_is_a_problem_too(agent):

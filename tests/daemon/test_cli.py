@@ -36,6 +36,13 @@ def test_a_url_needs_a_token_file(agent):
     assert "10 GiB" in listing.stdout
 
 
+def test_a_flag_names_the_agent_ahead_of_the_environment(agent, tmp_path):
+    elsewhere = gpunode("gpus", "--root", tmp_path, env={"GPUNODE_URL": agent.url})
+    assert (elsewhere.returncode, elsewhere.stdout) == (1, "")
+    assert gpunode("gpus", "--root", tmp_path, "--url", agent.url).returncode == 2
+    assert "after `resume`" in agent.cli("driver", "--root", tmp_path, "resume").stderr
+
+
 def test_no_agent_is_one_line_with_the_fix(tmp_path):
     result = gpunode("gpus", "--root", tmp_path)
     (line,) = result.stderr.splitlines()

@@ -128,7 +128,7 @@ def test_a_consumer_card_has_nulls_and_no_fault(agents):
     (gpu,) = agent.gpus()
     assert (gpu["serial"], gpu["numa_node"], gpu["mig_enabled"]) == (None, None, None)
     assert (gpu["telemetry"]["temperature"], gpu["telemetry"]["fan_speed"]) == (41, 0.3)
-    assert gpu["health"] == {"state": "healthy", "reasons": []}
+    assert gpu["health"] == {"state": "healthy", "advice": None, "reasons": []}
 
 
 @pytest.mark.parametrize(("driver", "used"), [("510.47.03", 0), ("470.256.02", 470 * MIB)])

@@ -1,4 +1,9 @@
+import re
+import socket
+
+from gpunode.sim import faults
 from gpunode.units import GIB, MIB
+from tests.support.agent import REPOSITORY
 from tests.support.waiting import until
 
 
@@ -26,3 +31,43 @@ def test_between_samples_only_the_age_changes(agents):
     (age,) = agent.metric("gpunode_sample_age_seconds")
     until(lambda: agent.metric("gpunode_sample_age_seconds")[0] > age)
     assert agent.socket.get("/metrics").content.splitlines()[:-1] == first[:-1]
+
+
+def test_dcgm_names_carry_dcgms_units_and_labels(agents):
+    agent = agents.start(metrics={"dcgm_names": True})
+    faults.load(agent.sim, 6, 80, memory=10 * GIB)
+    faults.xid(agent.sim, 6, 13)
+    faults.partition(agent.sim, 0, ["3g.40gb", "1g.10gb"])
+    labels = {
+        "gpu": "6",
+        "UUID": agent.gpus()[6]["uuid"],
+        "device": "nvidia0",
+        "pci_bus_id": "00000000:BA:00.0",
+        "modelName": "NVIDIA H100 80GB HBM3",
+        "Hostname": socket.gethostname(),
+        "DCGM_FI_DRIVER_VERSION": "570.86.15",
+    }
+    expected = {
+        "DEV_GPU_UTIL": 80,
+        "DEV_FB_USED": 10240,
+        "DEV_FB_FREE": 81559 - 470 - 10240,
+        "DEV_SM_CLOCK": 345,
+        "DEV_POWER_USAGE": 574,
+        "DEV_XID_ERRORS": 13,
+        "DEV_PCIE_REPLAY_COUNTER": 0,
+        "PROF_GR_ENGINE_ACTIVE": 0.8,
+        "PROF_PCIE_TX_BYTES": 80 * MIB,
+    }
+    for name, value in expected.items():
+        until(lambda: agent.metric(f"DCGM_FI_{name}", **labels) == [value])
+    assert agent.metric("DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION", **labels)[0] >= 10**9
+    instance = {"gpu": "0", "GPU_I_PROFILE": "1g.10gb", "GPU_I_ID": "2"}
+    until(lambda: agent.metric("DCGM_FI_DEV_FB_FREE", **instance) == [9920])
+
+
+def test_the_manual_names_every_series(agent):
+    until(lambda: agent.metric("gpunode_gpu_sm_active_ratio"))
+    manual = (REPOSITORY / "docs/metrics.md").read_text()
+    names = set(re.findall(r"(?m)^gpunode_\w+", agent.socket.get("/metrics").content.decode()))
+    short = {name: name.removeprefix("gpunode_gpu") for name in names}
+    assert [name for name in names if f"{short[name]}`" not in manual] == []

@@ -136,6 +136,11 @@ class Agent:
     def gpus(self):
         return self.read("/v1/gpus")["items"]
 
+    def health(self, index):
+        """A GPU's state, advice and reason codes."""
+        health = self.gpus()[index]["health"]
+        return health["state"], health["advice"], [reason["code"] for reason in health["reasons"]]
+
     def conditions(self):
         return {item["code"]: item["detail"] for item in self.read("/v1/node")["conditions"]}
 

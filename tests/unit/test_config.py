@@ -43,6 +43,8 @@ def test_config_as_editors_save_it(load, content):
     ("content", "complaint"),
     [
         ("[gpus]\nintervall = 1", "unknown key 'gpus.intervall'; did you mean 'interval'?"),
+        ('listen = "127.0.0.1:1"', "unknown key 'listen'; it belongs under [api]"),
+        ("[health.xids]\n109 = 'ignored'", "health.xids.109: 'ignored' is not known"),
         ("[gpu]", "unknown key 'gpu'; did you mean 'gpus'?"),
         (
             '[pools.a]\npath = "/a"\nkind = "imag"',

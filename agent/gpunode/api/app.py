@@ -8,7 +8,7 @@ import msgspec
 import structlog
 from aiohttp import web
 
-from gpunode.api import driver, gpus, node, openapi, parsing, problems, volumes
+from gpunode.api import cordons, driver, gpus, node, openapi, parsing, problems, volumes
 from gpunode.api.access import Access, Caller, Credentials
 from gpunode.api.route import Call, Route, Routes, answer
 from gpunode.config import MetricsConfig
@@ -22,8 +22,10 @@ log = structlog.get_logger()
 class Api:
     def __init__(self, local: LocalNode, credentials: Credentials, metrics: MetricsConfig) -> None:
         self._node = local
-        self._exporter = exporter.Exporter(local)
-        self._routes = Routes([*node.routes, *gpus.routes, *driver.routes, *volumes.routes])
+        self._exporter = exporter.Exporter(local, metrics)
+        self._routes = Routes(
+            node.routes, gpus.routes, cordons.routes, driver.routes, volumes.routes
+        )
         self._routes.add("GET", "/metrics", Access.PUBLIC, {200: "text/plain"})(self.get_metrics)
         self._routes.add("GET", "/openapi.json", Access.PUBLIC, {200: "application/json"})(
             self.get_openapi
@@ -32,21 +34,11 @@ class Api:
 
     def reconfigure(self, credentials: Credentials, metrics: MetricsConfig) -> None:
         self._credentials = credentials
-        self._metrics = metrics
-
-    def application(self) -> web.Application:
-        app = web.Application()
-        by_path: dict[str, dict[str, Route]] = {"/{unknown:(?s:.*)}": {}}
-        for route in self._routes:
-            by_path.setdefault(route.path, {})[route.method] = route
-        for path, methods in reversed(by_path.items()):
-            serve = functools.partial(self._serve, methods)
-            app.router.add_route("*", path, serve, expect_handler=_invite_small_body)
-        return app
+        self._exporter.config = metrics
 
     async def get_metrics(self, call: Call) -> web.Response:
         """Prometheus metrics. With `metrics.public = false` they need a reader."""
-        if not self._metrics.public:
+        if not self._exporter.config.public:
             call.caller.require(Access.READER)
         headers = {"Content-Type": exporter.CONTENT_TYPE}
         return web.Response(body=self._exporter.scrape(), headers=headers)
@@ -57,29 +49,31 @@ class Api:
 
     @functools.cached_property
     def _openapi(self) -> bytes:
-        return msgspec.json.encode(openapi.document(self._routes, VERSION))
+        return msgspec.json.encode(openapi.document(list(self._routes), VERSION))
 
-    async def _serve(self, methods: dict[str, Route], request: web.Request) -> web.Response:
+    async def serve(self, request: web.BaseRequest) -> web.Response:
         started = time.monotonic()
+        methods, path = self._routes.match(request.rel_url.raw_path)
         route = methods.get("GET" if request.method == "HEAD" else request.method)
         if route is None:
             response = _no_such_route(request, methods)
         elif route.is_write:
             # A caller who hangs up must not cut a write short, nor keep it out of the log.
-            response = await asyncio.shield(self._handle(route, request))
+            response = await asyncio.shield(self._handle(route, path, request))
         else:
-            response = await self._handle(route, request)
+            response = await self._handle(route, path, request)
         name = f"{route.method} {route.path}" if route else "unknown"
         self._exporter.requests.record(name, response.status, time.monotonic() - started)
         return response
 
-    async def _handle(self, route: Route, request: web.Request) -> web.Response:
+    async def _handle(
+        self, route: Route, path: dict[str, str], request: web.BaseRequest
+    ) -> web.Response:
         caller, call, failure = Caller("unknown", Access.PUBLIC), None, None
         try:
             caller = self._credentials.identify(request)
             caller.require(route.access)
-            parsing.require_small_body(request.content_length)
-            call = await parsing.parse(request, route, caller, self._node)
+            call = await parsing.parse(request, route, path, caller, self._node)
             response = await route.handler(call)
         except Error as error:
             failure, response = error, problems.respond(error)
@@ -93,7 +87,7 @@ class Api:
 
 
 def _log_write(
-    request: web.Request, caller: Caller, call: Call | None, status: int, failure: Error | None
+    request: web.BaseRequest, caller: Caller, call: Call | None, status: int, failure: Error | None
 ) -> None:
     """Only what was parsed is logged: a raw query or header might hold a token."""
     facts = {
@@ -110,7 +104,7 @@ def _log_write(
     log.info("write", **{name: fact for name, fact in facts.items() if fact is not None})
 
 
-def _no_such_route(request: web.Request, methods: dict[str, Route]) -> web.Response:
+def _no_such_route(request: web.BaseRequest, methods: dict[str, Route]) -> web.Response:
     if not methods:
         return problems.respond(
             NotFound(f"there is no route {request.path:.200}; see /openapi.json")
@@ -119,9 +113,3 @@ def _no_such_route(request: web.Request, methods: dict[str, Route]) -> web.Respo
     response = problems.respond(MethodNotAllowed(f"this route takes {allowed}"))
     response.headers["Allow"] = allowed
     return response
-
-
-async def _invite_small_body(request: web.Request) -> None:
-    """A body that will be refused is not asked for."""
-    if (request.content_length or 0) <= parsing.MAX_BODY and request.transport:
-        request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")

@@ -1,10 +1,11 @@
-"""Routes about the driver volume."""
+"""Routes about the driver."""
 
 from aiohttp import web
 
 from gpunode.api.access import Access
-from gpunode.api.route import Call, Routes, answer
+from gpunode.api.route import Call, Routes, answer, no_content
 from gpunode.driver.models import Driver
+from gpunode.gpus.models import Release, ReleaseRequest
 
 routes = Routes()
 
@@ -13,3 +14,16 @@ routes = Routes()
 async def get_driver(call: Call) -> web.Response:
     """The driver's version and its volume for containers."""
     return answer(call.node.driver.describe())
+
+
+@routes.add("PUT", "/v1/driver/release", Access.ADMIN, {200: Release}, body=ReleaseRequest)
+async def release_driver(call: Call) -> web.Response:
+    """Let go of the driver for a time, so that a GPU can be reset or the modules unloaded."""
+    return answer(await call.node.inventory.release(call.body.seconds, call.write))
+
+
+@routes.add("DELETE", "/v1/driver/release", Access.ADMIN, {204: None})
+async def resume_driver(call: Call) -> web.Response:
+    """End a release early."""
+    await call.node.inventory.release(0, call.write)
+    return no_content()

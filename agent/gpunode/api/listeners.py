@@ -1,28 +1,57 @@
-"""Serves the application on its TCP address and its Unix socket."""
+"""Listens on the TCP address and the Unix socket, with aiohttp's low-level server."""
 
+import asyncio
 import errno
 import socket
 import ssl
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from pathlib import Path
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
+from gpunode.api import problems
 from gpunode.config import split_address
-from gpunode.errors import Conflict, Unavailable, explain
+from gpunode.errors import Conflict, Invalid, Unavailable, explain
 from gpunode.layout import socket_address
 
 _DRAIN_SECONDS = 2
 
 
+class _Connection(web.RequestHandler):
+    """aiohttp answers bad HTTP in plain text, and logs its bytes, which may be a token."""
+
+    def handle_error(
+        self,
+        request: web.BaseRequest,
+        status: int = 500,
+        exc: BaseException | None = None,
+        message: str | None = None,
+    ) -> web.StreamResponse:
+        if not isinstance(exc, HttpProcessingError):
+            return super().handle_error(request, status, exc, message)
+        response = problems.respond(Invalid(f"this is not valid HTTP ({type(exc).__name__})"))
+        response.force_close()
+        return response
+
+
+class _Server(web.Server):
+    def __call__(self) -> web.RequestHandler:
+        loop = asyncio.get_running_loop()
+        return _Connection(self, loop=loop, access_log=None, auto_decompress=False)  # type: ignore[arg-type]
+
+
 @asynccontextmanager
 async def listening(
-    app: web.Application, address: str, tls: ssl.SSLContext | None, socket_path: Path
+    serve: Callable[[web.BaseRequest], Awaitable[web.Response]],
+    address: str,
+    tls: ssl.SSLContext | None,
+    socket_path: Path,
 ) -> AsyncIterator[str]:
     """Yields the URL, with the real port where `address` asks for port 0."""
-    runner = web.AppRunner(
-        app, access_log=None, handler_cancellation=True, shutdown_timeout=_DRAIN_SECONDS
+    runner = web.ServerRunner(
+        _Server(serve, handler_cancellation=True), shutdown_timeout=_DRAIN_SECONDS
     )
     await runner.setup()
     try:

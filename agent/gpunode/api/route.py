@@ -1,8 +1,9 @@
 """A route as data: one description for the server, the access checks and /openapi.json."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any, Generic, TypeVar
+from urllib.parse import unquote
 
 import msgspec
 from aiohttp import web
@@ -60,7 +61,28 @@ class Route:
         return issubclass(self.query, WriteQuery)
 
 
-class Routes(list[Route]):
+class Routes:
+    def __init__(self, *others: "Routes") -> None:
+        self._by_path: dict[str, dict[str, Route]] = {}
+        for other in others:
+            self._by_path |= other._by_path
+
+    def __iter__(self) -> Iterator[Route]:
+        return (route for methods in self._by_path.values() for route in methods.values())
+
+    def match(self, raw_path: str) -> tuple[dict[str, Route], dict[str, str]]:
+        """The routes at that path by method, and the values of its `{names}`."""
+        if "{" not in raw_path and (methods := self._by_path.get(raw_path)):
+            return methods, {}
+        segments = raw_path.split("/")
+        for path, methods in self._by_path.items():
+            pairs = list(zip(wanted := path.split("/"), segments, strict=False))
+            if len(wanted) == len(segments) and all(
+                w == s or (w[:1] == "{" and s) for w, s in pairs
+            ):
+                return methods, {w[1:-1]: unquote(s) for w, s in pairs if w[:1] == "{"}
+        return {}, {}
+
     def add(
         self,
         method: str,
@@ -75,7 +97,8 @@ class Routes(list[Route]):
         query = query or (NoQuery if method == "GET" else WriteQuery)
 
         def register(handler: Handler) -> Handler:
-            self.append(Route(method, path, access, handler, answers, body, query))
+            route = Route(method, path, access, handler, answers, body, query)
+            self._by_path.setdefault(path, {})[method] = route
             return handler
 
         return register

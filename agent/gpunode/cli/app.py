@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from gpunode.cli import driver, epoch, gpus, status, volume
+from gpunode.cli import cordon, driver, epoch, gpus, health, sim, status, volume
 from gpunode.cli.options import command_group
 from gpunode.errors import Invalid
 
@@ -19,10 +19,13 @@ def run() -> None:
     raise Invalid("`run` must be the first argument")
 
 
-for command in (status.status, gpus.gpus, driver.driver):
+for command in (status.status, gpus.gpus, cordon.cordon, cordon.uncordon):
     app.command()(command)
+app.add_typer(health.app, name="health")
+app.add_typer(driver.app, name="driver")
 app.add_typer(volume.app, name="volume")
 app.add_typer(epoch.app, name="epoch")
+app.add_typer(sim.app, name="sim")
 
 
 def _print_version(wanted: bool) -> None:

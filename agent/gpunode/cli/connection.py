@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import inspect
+import os
 import ssl
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -10,7 +11,6 @@ from typing import Annotated, Any
 
 import typer
 
-from gpunode.cli.options import Root
 from gpunode.client import ApiError, Client, Unreachable
 from gpunode.errors import Error, Invalid, Unavailable, explain
 
@@ -21,9 +21,14 @@ def _file_option(name: str, description: str) -> Any:
 
 
 def connect(
-    root: Root = None,
+    root: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR", help="The root of an agent here. Default: $GPUNODE_ROOT, or /."
+        ),
+    ] = None,
     url: Annotated[
-        str | None, typer.Option(envvar="GPUNODE_URL", help="An agent elsewhere, by its URL.")
+        str | None, typer.Option(help="An agent elsewhere. Default: $GPUNODE_URL.")
     ] = None,
     token_file: Annotated[Path | None, _file_option("token-file", "A bearer token.")] = None,
     ca_file: Annotated[Path | None, _file_option("ca-file", "The CA of an https URL.")] = None,
@@ -31,8 +36,12 @@ def connect(
     key_file: Annotated[Path | None, _file_option("key-file", "That certificate's key.")] = None,
 ) -> Client:
     token = _read_token(token_file) if token_file else None
+    if root and url:
+        raise Invalid("--root and --url each name an agent; give one of them")
+    if root is None and url is None:  # a flag beats either variable
+        url = os.environ.get("GPUNODE_URL") or None
     if url is None:
-        return Client.local(root or "/", token=token)
+        return Client.local(root or os.environ.get("GPUNODE_ROOT") or "/", token=token)
     if not url.startswith(("http://", "https://")):
         raise Invalid(f"--url must start with http:// or https://, as in http://{url}")
     tls = _tls(ca_file, cert_file, key_file) if url.startswith("https") else None

@@ -1,13 +1,27 @@
-"""`gpunode driver`."""
+"""`gpunode driver ...`."""
+
+from typing import Annotated
+
+import typer
 
 from gpunode.cli import output
 from gpunode.cli.connection import with_client
+from gpunode.cli.options import command_group
 from gpunode.client import Client
+from gpunode.errors import Invalid
+
+app = command_group(
+    "Show the driver's version, its volume for containers and the info file.", needs_verb=False
+)
 
 
+@app.callback(invoke_without_command=True)
 @with_client
-async def driver(client: Client, as_json: output.AsJson = False) -> None:
-    """Show the driver's version, its volume for containers and the info file."""
+async def show(client: Client, context: typer.Context, as_json: output.AsJson = False) -> None:
+    if context.invoked_subcommand:
+        if context.params["root"] or context.params["url"]:
+            raise Invalid(f"put --root or --url after `{context.invoked_subcommand}`")
+        return
     found = await client.driver()
     if as_json:
         output.print_json(found)
@@ -24,6 +38,25 @@ async def driver(client: Client, as_json: output.AsJson = False) -> None:
     )
     output.console.print()
     output.print_table(["file"], ([name] for name in found.files), "No files.")
-    if found.skipped:
-        output.console.print()
-        output.print_table(["skipped", "reason"], ([s.path, s.reason] for s in found.skipped))
+    output.print_section(["skipped", "reason"], [[s.path, s.reason] for s in found.skipped])
+
+
+@app.command()
+@with_client
+async def release(
+    client: Client,
+    seconds: Annotated[float, typer.Option(help="When the agent takes it back by itself.")] = 300,
+) -> None:
+    """Make the agent let go of the driver, so that a GPU can be reset or the modules unloaded."""
+    released = await client.release_driver(seconds)
+    output.console.print(
+        f"The agent holds no GPU until {output.moment(released.until)}, or `gpunode driver resume`."
+    )
+
+
+@app.command()
+@with_client
+async def resume(client: Client) -> None:
+    """End a release early."""
+    await client.resume_driver()
+    output.console.print("The agent uses the driver again.")

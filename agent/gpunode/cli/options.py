@@ -1,24 +1,12 @@
 """What the commands share."""
 
-from pathlib import Path
-from typing import Annotated
-
 import typer
 
-Root = Annotated[
-    Path | None,
-    typer.Option(
-        envvar="GPUNODE_ROOT",
-        metavar="DIR",
-        help="The folder under which the agent keeps its files.",
-    ),
-]
 
-
-def command_group(description: str) -> typer.Typer:
+def command_group(description: str, *, needs_verb: bool = True) -> typer.Typer:
     return typer.Typer(
         help=description,
-        no_args_is_help=True,
+        no_args_is_help=needs_verb,
         add_completion=False,
         rich_markup_mode=None,
         pretty_exceptions_enable=False,

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from datetime import datetime
 from typing import Annotated
 
 import msgspec
@@ -12,7 +13,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
-from gpunode.models import Condition
+from gpunode.models import Condition, Cordon
 from gpunode.units import format_size
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
@@ -36,10 +37,17 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], empty:
     for column in columns:
         table.add_column(column.upper(), overflow="fold")
     for row in rows:
-        table.add_row(*map(_cell, row))
+        table.add_row(*map(text, row))
     with console.capture() as rendered:
         console.print(table if table.row_count else empty)
     print("\n".join(line.rstrip() for line in rendered.get().splitlines()))
+
+
+def print_section(columns: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """A further table, if it has anything to show."""
+    if rows:
+        console.print()
+        print_table(columns, rows)
 
 
 def print_facts(facts: Mapping[str, object]) -> None:
@@ -48,11 +56,19 @@ def print_facts(facts: Mapping[str, object]) -> None:
 
 def print_conditions(conditions: Iterable[Condition]) -> None:
     for condition in conditions:
-        console.print(Text.assemble((f"{condition.code}: ", "yellow"), _cell(condition.detail)))
+        console.print(Text.assemble((f"{condition.code}: ", "yellow"), text(condition.detail)))
 
 
 def size(value: int | None) -> str:
     return UNKNOWN if value is None else format_size(value)
+
+
+def moment(time: datetime) -> str:
+    return f"{time.astimezone():%Y-%m-%d %H:%M:%S}"
+
+
+def cordon(found: Cordon) -> str:
+    return f"{found.reason} (by {found.by})"
 
 
 def state(value: str) -> Text:
@@ -69,11 +85,11 @@ def working(description: str) -> Iterator[None]:
         yield
 
 
-def _cell(value: object) -> Text:
+def text(value: object) -> Text:
     if isinstance(value, Text):
         return value
     if isinstance(value, bool):
         return Text("yes" if value else "no")
-    text = UNKNOWN if value is None else str(value)
+    words = UNKNOWN if value is None else str(value)
     # Others chose some of these words, and must not steer the operator's terminal.
-    return Text("".join(character if character.isprintable() else " " for character in text))
+    return Text("".join(character if character.isprintable() else " " for character in words))

@@ -20,6 +20,7 @@ async def status(client: Client, as_json: output.AsJson = False) -> None:
             "Node": f"{node.hostname} ({node.id})" + (", SIMULATED" if node.simulated else ""),
             "Agent": f"{node.version}, {'ready' if node.ready else 'starting'} at {node.url}",
             "Capabilities": ", ".join(node.capabilities) or None,
+            "Cordon": node.cordon and output.cordon(node.cordon),
             "NICs": ", ".join(f"{nic.name} ({nic.state})" for nic in node.nics) or None,
         }
     )

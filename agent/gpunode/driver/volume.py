@@ -39,7 +39,7 @@ class DriverVolume:
             self._built,
             version=self._built.version or self._inventory.driver_version,
             cuda_version=self._inventory.cuda_version,
-            info_file=str(self._inventory.info_path),
+            info_file=str(self._inventory.discovery.info_path),
         )
 
     async def run(self) -> None:

@@ -17,7 +17,7 @@ def explain_absence(
         return Condition("driver_unresponsive", outcome.detail)
     if isinstance(outcome, NoLibrary):
         # Forgetting known cards takes NVML's word as well as the bus's.
-        is_bare, cause = not had_gpus, outcome.detail
+        is_bare, cause = not had_gpus, "there is no libnvidia-ml.so.1 under host.driver_root"
     else:
         is_bare, cause = outcome.code == _DRIVER_NOT_LOADED, f"NVML says: {outcome.detail}"
     if is_bare and on_bus == []:

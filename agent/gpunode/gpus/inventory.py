@@ -1,98 +1,198 @@
-"""The node's GPUs: samples the driver, keeps the dated result and saves the info file."""
+"""The node's GPUs and their health, kept current from samples, NVML's events and the log."""
 
 import asyncio
 import time
-from pathlib import Path
+from datetime import UTC, datetime, timedelta
 
-from msgspec.structs import asdict, replace
+import structlog
+from msgspec.structs import asdict
 
 from gpunode.conditions import Condition
-from gpunode.config import GpusConfig, HostConfig
-from gpunode.errors import explain
-from gpunode.gpus import info_file
-from gpunode.gpus.absence import NO_GPU, explain_absence
-from gpunode.gpus.models import Gpu, Health, Reason
-from gpunode.gpus.probe import Outcome, Probe
-from gpunode.gpus.sample import Card, Sample
-from gpunode.host.pci import PciBus
-from gpunode.host.tasks import Alarm, in_thread
-from gpunode.store.revision import Revision
+from gpunode.config import Config
+from gpunode.errors import NotFound, Unavailable
+from gpunode.gpus import views
+from gpunode.gpus.absence import NO_GPU
+from gpunode.gpus.discovery import RELEASED, Discovery, Report
+from gpunode.gpus.health.assessor import STARTING, Assessor
+from gpunode.gpus.health.journal import KnownCard
+from gpunode.gpus.health.keeper import JournalKeeper
+from gpunode.gpus.health.log_follower import LogFollower
+from gpunode.gpus.health.log_lines import Fault, Naming
+from gpunode.gpus.models import Cleared, Gpu, HealthEvent, Release
+from gpunode.gpus.sample import Card, XidEvent
+from gpunode.host.pci import Place
+from gpunode.host.tasks import Alarm
+from gpunode.layout import Layout
+from gpunode.store.store import Store
+from gpunode.store.write import Write
+
+log = structlog.get_logger()
+
+_PUBLISH_PAUSE_SECONDS = 0.02  # the first fault of a storm shows at once, and the rest in batches
 
 
 class Inventory:
-    def __init__(
-        self, config: GpusConfig, host: HostConfig, default_info_file: Path, revision: Revision
-    ) -> None:
-        """Blocks. Until NVML answers, the inventory is what the info file last said."""
-        self._config = config
-        self._default_info_file = default_info_file
-        self._revision = revision
-        self._probe = Probe(host)
-        self._bus = PciBus(host.sys)
-        self._alarm = Alarm()
-        saved = info_file.load(self.info_path)
-        self.driver_version = saved.driver_version or None
+    def __init__(self, config: Config, layout: Layout, store: Store) -> None:
+        """Blocks. Until NVML answers, the inventory is what the agent last knew."""
+        self._store = store
+        self._keeper = JournalKeeper(store, config.host)
+        self.journal = self._keeper.journal
+        self._assessor = Assessor(self.journal, config.health)
+        self._changed = Alarm()
+        self._reported = asyncio.Event()
+        self._last_logged = self.journal.history[-1] if self.journal.history else None
+        self.discovery = Discovery(
+            config.gpus, config.host, layout, self._take_report, self._take_xid
+        )
+        self.log = LogFollower(
+            config.host.dev / "kmsg", self.journal, self._take_line, self._changed.ring
+        )
+        self.driver_version = self.discovery.saved.driver_version or None
         self.cuda_version: str | None = None
-        self.gpus = [Gpu(uuid=uuid) for uuid in saved.uuids]
-        self.conditions: list[Condition] = []
         self.sampled_at: float | None = None
+        self.gpus: list[Gpu] = []
+        self.conditions: list[Condition] = []
         self.discovered = asyncio.Event()
+        self._watched: object = None
+        self._apply_release()
+        self._publish()
 
     @property
-    def info_path(self) -> Path:
-        return self._config.info_file or self._default_info_file
+    def places(self) -> dict[str, Place]:
+        return self._assessor.report.places
 
-    def reconfigure(self, config: GpusConfig) -> None:
-        self._config = config
-        self._alarm.ring()
+    @property
+    def cards(self) -> list[Card]:
+        """Those that are not lost, in index order."""
+        known = (self.journal.cards.get(gpu.uuid) for gpu in self.gpus)
+        return [card.card for card in known if card and not card.lost]
+
+    def reconfigure(self, config: Config) -> None:
+        self._assessor.config = config.health
+        self.discovery.reconfigure(config.gpus)
+
+    def require(self, uuid: str) -> Gpu:
+        for gpu in self.gpus:
+            if gpu.uuid == uuid:
+                return gpu
+        raise NotFound(f"there is no GPU {uuid:.80}")
 
     async def run(self) -> None:
-        try:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self._keeper.run())
+            group.create_task(self.discovery.run())
+            await self._reported.wait()
+            group.create_task(self.log.run())
+            # No card is called healthy before the faults that we missed have been read.
+            await self.log.caught_up.wait()
             while True:
-                outcome = await self._probe.sample(self._config.deadline)
-                before = self._watched_state()
-                await self._take(outcome)
-                if self._watched_state() != before:
-                    self._revision.advance()
-                self._revision.note_telemetry()
+                self._publish()
                 self.discovered.set()
-                await self._alarm.sleep(self._config.interval)
-        finally:
-            await self._probe.stop()
+                await asyncio.sleep(_PUBLISH_PAUSE_SECONDS)
+                await self._changed.sleep(None)
 
-    async def _take(self, outcome: Outcome) -> None:
-        if isinstance(outcome, Sample):
-            gpus = await in_thread(lambda: [self._describe(card) for card in outcome.cards])
-            unsaved = await self._save(info_file.describe(outcome.driver_version, outcome.cards))
-            self.gpus, self.sampled_at = gpus, time.monotonic()
-            self.driver_version, self.cuda_version = outcome.driver_version, outcome.cuda_version
-            self.conditions = unsaved + [
-                Condition("gpu_unreadable", f"the GPU at index {index} does not answer: {error}")
-                for index, error in outcome.unreadable.items()
-            ]
-            if not gpus and not outcome.unreadable:
-                self.conditions.append(NO_GPU)
-            return
-        absence = explain_absence(outcome, await in_thread(self._bus.nvidia_gpus), bool(self.gpus))
-        if absence == NO_GPU:
-            self.conditions = [absence, *await self._save(info_file.NO_GPUS)]
-            self.gpus, self.driver_version, self.cuda_version = [], None, None
-        else:
-            health = Health(reasons=[Reason(code=absence.code, evidence=absence.detail)])
-            self.gpus = [replace(gpu, health=health, telemetry=None) for gpu in self.gpus]
-            self.conditions = [absence]
+    async def clear(self, uuid: str, write: Write) -> Cleared:
+        """Ends the card's standing events, and forgets a lost card."""
+        async with self._store.transaction(write):
+            reasons = [reason.code for reason in self.require(uuid).health.reasons]
+            if not self.discovered.is_set() or uuid not in self.journal.cards:
+                raise Unavailable("the agent has not seen this card yet; try again")
+        known = self.journal.cards.get(uuid)
+        is_lost = known is None or known.lost is not None
+        if known and not write.dry_run:
+            self.journal.clear(uuid, write.caller, datetime.now(UTC))
+            self._publish()
+            self.discovery.sample_soon()
+            await self._keeper.save()
+        cleared = [code for code in reasons if is_lost or code.startswith(("xid_", "sxid_"))]
+        standing = [code for code in reasons if code not in cleared]
+        return Cleared(cleared=cleared, standing=standing, forgotten=is_lost)
 
-    def _describe(self, card: Card) -> Gpu:
-        numa_node = self._bus.numa_node(card.pci_bus_id) if card.pci_bus_id else None
-        return Gpu(**asdict(card), numa_node=numa_node, health=Health(state="healthy"))
+    async def release(self, seconds: float, write: Write) -> Release:
+        """Returns once no process of the agent holds the driver. Zero seconds take it back."""
+        until = datetime.now(UTC) + timedelta(seconds=seconds)
+        async with self._store.transaction(write):
+            pass  # checks and raises the caller's epoch
+        if not write.dry_run:
+            self.journal.released_until = until
+            self._apply_release()
+            await self._keeper.save()
+            if seconds and not await self.discovery.let_go():
+                raise Unavailable(
+                    "the NVML probe is stuck in the driver; only a reboot will end it"
+                )
+        return Release(until)
 
-    async def _save(self, info: info_file.GpuInfo) -> list[Condition]:
-        try:
-            await in_thread(info_file.save, self.info_path, info)
-        except OSError as error:
-            return [Condition("info_file_unwritable", f"cannot write {explain(error)}")]
-        return []
+    def _apply_release(self) -> None:
+        if until := self.journal.released_until:
+            seconds = (until - datetime.now(UTC)).total_seconds()
+            detail = f"the agent has let go of the driver until {until:%Y-%m-%d %H:%M:%S} UTC"
+            self.discovery.release(seconds, detail)
 
-    def _watched_state(self) -> object:
-        gpus = [replace(gpu, telemetry=None) for gpu in self.gpus]
-        return gpus, self.conditions, self.driver_version, self.cuda_version
+    def _take_report(self, report: Report) -> None:
+        # A later reset can clear only the faults that a saved sample has witnessed.
+        if any(
+            known.sampled_at_serial < self.journal.serial for known in self.journal.cards.values()
+        ):
+            self._keeper.save_soon()
+        self._assessor.take(report, datetime.now(UTC))
+        if report.sample:
+            self.sampled_at = time.monotonic()
+            self.driver_version = report.sample.driver_version
+            self.cuda_version = report.sample.cuda_version
+        elif report.absence == NO_GPU:
+            self.driver_version = self.cuda_version = None
+        elif report.absence and report.absence.code == RELEASED:
+            self.journal.was_released = True
+        self._reported.set()
+        self._changed.ring()
+
+    def _take_xid(self, event: XidEvent) -> None:
+        if known := self.journal.cards.get(event.uuid):
+            self._take_line(Fault(known.address, event.code, "nvml"), datetime.now(UTC))
+            self._changed.ring()
+
+    def _take_line(self, found: Fault | Naming, time: datetime) -> bool:
+        known = self.journal.card_at(found.address)
+        is_switch = isinstance(found, Fault) and found.is_switch
+        if not (known or is_switch or found.address in self.places):
+            return False
+        if isinstance(found, Fault):
+            self.journal.count(found, time, self._assessor.config.xids)
+            self._keeper.save_soon()
+        elif known is None and found.uuid not in self.journal.cards:
+            # A card that was lost before NVML could name it to us.
+            card = Card(uuid=found.uuid, pci_bus_id=found.address)
+            lost = "NVML does not report this card" if self._assessor.report.sample else None
+            self.journal.cards[found.uuid] = KnownCard(card=card, lost=lost)
+        return True
+
+    def _publish(self) -> None:
+        report = self._assessor.report
+        cards = list(self.journal.cards.values())
+        if not cards and report.sample is None and report.absence != NO_GPU:
+            cards = [KnownCard(card=Card(uuid=uuid)) for uuid in self.discovery.saved.uuids]
+        self.gpus = views.describe_all(cards, self._assessor, self.journal)
+        self.conditions = [found for found in report.conditions if found != STARTING]
+        self.conditions += views.conditions(report, self.gpus, self.discovery.config.expected_count)
+        self.conditions += self.log.conditions if self.gpus else []
+        watched = [*map(views.watched_part, self.gpus)], self.conditions, self.driver_version
+        if watched != self._watched:
+            self._watched = watched
+            self._store.revision.advance()
+            self._keeper.save_soon()
+        self._store.revision.note_telemetry()
+        self._log_history()
+
+    def _log_history(self) -> None:
+        fresh: list[HealthEvent] = []
+        for event in reversed(self.journal.history):
+            if event is self._last_logged:
+                break
+            fresh.append(event)
+        for event in reversed(fresh):
+            self._last_logged = event
+            facts = {name: fact for name, fact in asdict(event).items() if fact and name != "time"}
+            (log.warning if event.advice else log.info)("gpu health", **facts)
+        if any(event.kind == "logged" and event.advice for event in fresh):
+            self.discovery.sample_soon()  # to see what the fault did to the card

@@ -1,34 +1,158 @@
 """GPUs as the API shows them. Whatever is unknown is None."""
 
-from msgspec import Struct, field
+from datetime import datetime
+from typing import Annotated
+
+from msgspec import Meta, Struct, field
+
+
+class Profiling(Struct, frozen=True, kw_only=True):
+    """Means since the last sample, from Hopper on: ratios, and bytes a second."""
+
+    graphics_active: float | None = None
+    sm_active: float | None = None
+    sm_occupancy: float | None = None
+    tensor_active: float | None = None
+    dram_active: float | None = None
+    pcie_transmit: float | None = None
+    pcie_receive: float | None = None
 
 
 class Telemetry(Struct, frozen=True, kw_only=True):
-    """The last readings, in base units: bytes, ratios from 0 to 1, degrees Celsius and watts."""
+    """The last readings, in bytes, ratios from 0 to 1, degrees Celsius, watts, joules and hertz."""
 
     memory_used: int | None = None
     memory_free: int | None = None
     utilization: float | None = None
     memory_utilization: float | None = None
+    encoder_utilization: float | None = None
+    decoder_utilization: float | None = None
     temperature: int | None = None
+    temperature_limit: int | None = None
+    memory_temperature: int | None = None
+    memory_temperature_limit: int | None = None
     power: float | None = None
     power_limit: float | None = None
+    energy: float | None = None
     fan_speed: float | None = None
+    sm_clock: int | None = None
+    memory_clock: int | None = None
+    throttled_by: list[str] | None = None
+    persistence_mode: bool | None = None
+    recovery_action: str | None = None
+    ecc_corrected: int | None = None
+    ecc_uncorrected: int | None = None
+    remapped_rows_correctable: int | None = None
+    remapped_rows_uncorrectable: int | None = None
+    row_remap_pending: bool | None = None
+    row_remap_failed: bool | None = None
+    retired_pages: int | None = None
+    retired_pages_pending: bool | None = None
+    pcie_generation: int | None = None
+    pcie_width: int | None = None
+    pcie_max_width: int | None = None
+    pcie_replays: int | None = None
+    nvlinks: int | None = None
+    nvlinks_active: int | None = None
+    nvlink_crc_errors: int | None = None
+    nvlink_replays: int | None = None
+    nvlink_recoveries: int | None = None
+    fabric_state: str | None = None
+    profiling: Profiling | None = None
+
+
+class MigDevice(Struct, frozen=True, kw_only=True):
+    """Memory belongs to the GPU instance, so devices that share one report the same memory."""
+
+    uuid: str
+    index: int
+    profile: str | None = None
+    gpu_instance: int | None = None
+    compute_instance: int | None = None
+    memory: int | None = None
+    memory_used: int | None = None
+
+
+class Process(Struct, frozen=True, kw_only=True):
+    pid: int
+    memory: int | None = None
+    gpu_instance: int | None = None
 
 
 class Reason(Struct, frozen=True, kw_only=True):
+    """`advice` is wait, restart_job, inspect, reset, reboot or replace."""
+
     code: str
+    state: str
+    advice: str
     evidence: str
+    first_seen: datetime
+    last_seen: datetime
 
 
 class Health(Struct, frozen=True, kw_only=True):
-    """`state` is healthy, degraded, failed or unknown."""
+    """`state` is healthy, degraded, unknown or failed: that of the first, worst reason."""
 
     state: str = "unknown"
+    advice: str | None = None
     reasons: list[Reason] = []
 
 
+class XidCount(Struct, frozen=True, kw_only=True):
+    """How often an Xid occurred in this boot."""
+
+    code: int
+    count: int
+    last_seen: datetime
+
+
+class HealthEvent(Struct, frozen=True, kw_only=True):
+    """A line of the history. `kind` is logged, raised, cleared, reset or forgotten."""
+
+    time: datetime
+    uuid: str | None
+    kind: str
+    code: str | None = None
+    advice: str | None = None
+    detail: str = ""
+
+
+class Cleared(Struct, frozen=True, kw_only=True):
+    """`standing` are the reasons that the card itself still shows."""
+
+    cleared: list[str]
+    standing: list[str]
+    forgotten: bool
+
+
+class CordonRequest(Struct, frozen=True):
+    reason: Annotated[str, Meta(pattern=r"\S", max_length=1000)]
+
+
+class Cordon(Struct, frozen=True, kw_only=True):
+    reason: str
+    by: str
+    since: datetime
+
+
+class ReleaseRequest(Struct, frozen=True):
+    seconds: Annotated[float, Meta(gt=0, le=86400)]
+
+
+class Release(Struct, frozen=True):
+    until: datetime
+
+
+class Room(Struct, frozen=True):
+    """What can still be granted: a fraction of the GPU's time, and bytes."""
+
+    request: float = 0
+    memory: int | None = 0
+
+
 class Gpu(Struct, frozen=True, kw_only=True):
+    """`processes` is null for a caller without credentials."""
+
     uuid: str
     type: str = "GPU"
     index: int | None = None
@@ -41,6 +165,14 @@ class Gpu(Struct, frozen=True, kw_only=True):
     memory: int | None = None
     memory_reserved: int | None = None
     numa_node: int | None = None
+    cpu_affinity: str | None = None
+    nvlink_peers: list[str] = []
+    nearest_nic: str | None = None
     mig_enabled: bool | None = None
+    mig_devices: list[MigDevice] = []
     health: Health = field(default_factory=Health)
+    xids: list[XidCount] = []
+    cordon: Cordon | None = None
+    free: Room = field(default_factory=Room)
     telemetry: Telemetry | None = None
+    processes: list[Process] | None = None

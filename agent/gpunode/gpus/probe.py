@@ -2,27 +2,27 @@
 
 import asyncio
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import msgspec
 
-from gpunode.config import HostConfig
 from gpunode.errors import explain
-from gpunode.gpus.sample import Refusal, Sample
-from gpunode.host.driver_root import DriverRoot, loaded_module_version
+from gpunode.gpus.sample import Refusal, Sample, XidEvent
 from gpunode.host.tasks import in_thread
 
-_MAX_MESSAGE = 16 * 2**20
+_MAX_MESSAGE = 2**20
 _GRACE_SECONDS = 2.0
 
-_decode = msgspec.json.Decoder(Sample | Refusal).decode
+_decode = msgspec.json.Decoder(Sample | Refusal | XidEvent).decode
 
 
 @dataclass(frozen=True)
 class NoLibrary:
-    detail: str
+    pass
 
 
 @dataclass(frozen=True)
@@ -35,12 +35,83 @@ class Silence:
 Outcome = Sample | Refusal | NoLibrary | Silence
 
 
+class ProbeProcess:
+    def __init__(
+        self, process: asyncio.subprocess.Process, on_xid: Callable[[XidEvent], None]
+    ) -> None:
+        assert process.stdin
+        assert process.stdout
+        self._process = process
+        self._requests = process.stdin
+        self._answers: asyncio.Queue[Outcome] = asyncio.Queue()
+        self._reader = asyncio.create_task(self._read(process.stdout, on_xid))
+
+    @classmethod
+    async def start(cls, library: Path, on_xid: Callable[[XidEvent], None]) -> Self:
+        process = await asyncio.create_subprocess_exec(
+            # -P keeps the working folder, which may be anyone's, out of root's import path.
+            *(sys.executable, "-P", "-W", "ignore", "-m", "gpunode.gpus.nvml", library),
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+            limit=_MAX_MESSAGE,
+            start_new_session=True,  # a terminal's Ctrl-C is for the agent, which stops the probe
+        )
+        return cls(process, on_xid)
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.returncode is None
+
+    async def sample(self) -> Outcome:
+        if self._requests.is_closing():
+            return Silence(f"the last NVML probe (pid {self._process.pid}) is stuck in the driver")
+        self._requests.write(b"\n")
+        return await self._answers.get()
+
+    async def stop(self, *, gently: bool) -> None:
+        """Killing a client in the middle of a call has frozen some drivers, so ask if possible."""
+        self._requests.close()
+        if gently:
+            await self._wait_for_exit()
+        if self.is_alive:
+            with suppress(ProcessLookupError):
+                self._process.kill()
+            await self._wait_for_exit()
+
+    async def _wait_for_exit(self) -> None:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._process.wait(), _GRACE_SECONDS)
+
+    async def _read(self, output: asyncio.StreamReader, on_xid: Callable[[XidEvent], None]) -> None:
+        while True:
+            try:
+                if not (line := await output.readline()):
+                    break
+                message = _decode(line)
+            except ValueError as error:
+                message = Silence(f"the NVML probe sent nonsense: {error}")
+            if isinstance(message, XidEvent):
+                on_xid(message)
+                await asyncio.sleep(0)  # in a storm, reading from the buffer would never yield
+            else:
+                self._answers.put_nowait(message)
+        status = await self._process.wait()
+        self._answers.put_nowait(Silence(f"the NVML probe ended with status {status}"))
+
+
 class Probe:
-    def __init__(self, host: HostConfig) -> None:
-        self._host = host
-        self._process: asyncio.subprocess.Process | None = None
+    def __init__(
+        self, choose_library: Callable[[], Path | None], on_xid: Callable[[XidEvent], None]
+    ) -> None:
+        self._choose_library = choose_library
+        self._on_xid = on_xid
+        self._process: ProbeProcess | None = None
         self._library: Path | None = None
         self._is_working = False
+
+    @property
+    def holds_driver(self) -> bool:
+        return self._process is not None and self._process.is_alive
 
     async def sample(self, deadline: float) -> Outcome:
         try:
@@ -48,65 +119,26 @@ class Probe:
                 outcome = await self._ask()
         except TimeoutError:
             outcome = Silence(f"NVML has not answered for {deadline:g} s")
-        except (OSError, ValueError) as error:
-            outcome = Silence(f"the NVML probe failed: {explain(error)}")
-        if isinstance(outcome, Silence):
-            await self.stop(grace=0)
+        except OSError as error:
+            outcome = Silence(f"cannot start the NVML probe: {explain(error)}")
         self._is_working = isinstance(outcome, Sample)
         return outcome
 
-    async def stop(self, grace: float = _GRACE_SECONDS) -> None:
-        """Asks first: killing a client in the middle of a call has frozen some drivers."""
-        if self._process is None:
-            return
-        assert self._process.stdin
-        self._process.stdin.close()
-        if not await self._exits_within(grace):
-            with suppress(ProcessLookupError):
-                self._process.kill()
-            await self._exits_within(_GRACE_SECONDS)
+    async def stop(self, *, gently: bool = True) -> None:
+        self._is_working = False
+        if self._process:
+            await self._process.stop(gently=gently)
 
     async def _ask(self) -> Outcome:
-        if not self._is_working:
+        if not (self._is_working and self.holds_driver):
             # Only a new process can load another library, and only a failing one needs to.
-            library = await in_thread(self._find_library)
+            library = await in_thread(self._choose_library)
             if library != self._library:
                 await self.stop()
                 self._library = library
         if self._library is None:
-            return NoLibrary(f"there is no libnvidia-ml.so.1 under {self._host.driver_root}")
-        if self._process is None or self._process.returncode is not None:
-            self._process = await _spawn(self._library)
-        assert self._process.stdin
-        assert self._process.stdout
-        if self._process.stdin.is_closing():
-            # Another probe would only join it in the kernel, and they would pile up.
-            return Silence(f"the last probe (pid {self._process.pid}) is stuck in the driver")
-        self._process.stdin.write(b"\n")
-        if line := await self._process.stdout.readline():
-            outcome: Sample | Refusal = _decode(line)
-            return outcome
-        return Silence(f"the NVML probe ended with status {await self._process.wait()}")
-
-    def _find_library(self) -> Path | None:
-        """Prefers the loaded module's version: with two installed, the link goes to the higher."""
-        module = loaded_module_version(self._host.proc)
-        exact = [f"libnvidia-ml.so.{module}"] if module else []
-        return DriverRoot(self._host.driver_root).find_library(*exact, "libnvidia-ml.so.1")
-
-    async def _exits_within(self, seconds: float) -> bool:
-        assert self._process
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._process.wait(), seconds)
-        return self._process.returncode is not None
-
-
-async def _spawn(library: Path) -> asyncio.subprocess.Process:
-    return await asyncio.create_subprocess_exec(
-        # -P keeps the working folder, which may be anyone's, out of root's import path.
-        *(sys.executable, "-P", "-W", "ignore", "-m", "gpunode.gpus.probe_main", library),
-        stdin=asyncio.subprocess.PIPE,
-        stdout=asyncio.subprocess.PIPE,
-        limit=_MAX_MESSAGE,
-        start_new_session=True,  # a terminal's Ctrl-C is for the agent, which then stops the probe
-    )
+            return NoLibrary()
+        # One that cannot be killed is not replaced: the next would only join it in the kernel.
+        if self._process is None or not self._process.is_alive:
+            self._process = await ProbeProcess.start(self._library, self._on_xid)
+        return await self._process.sample()

@@ -1,15 +1,18 @@
 """What the probe process tells the daemon. The probe imports this, so it stays light."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from gpunode.gpus.models import Telemetry
+from gpunode.gpus.models import MigDevice, Process, Telemetry
+
+SWITCH = "switch"
 
 
 class Card(Struct, frozen=True, kw_only=True):
     """One card as NVML reports it. A query that failed leaves None."""
 
     uuid: str
-    index: int
+    index: int | None = None
     minor: int | None = None
     name: str | None = None
     serial: str | None = None
@@ -19,14 +22,21 @@ class Card(Struct, frozen=True, kw_only=True):
     memory: int | None = None
     memory_reserved: int | None = None
     mig_enabled: bool | None = None
+    mig_devices: list[MigDevice] = []
+    nvlinks_to: dict[str, int] = {}  # active links, by the peer's PCI address or SWITCH
     telemetry: Telemetry | None = None
+    processes: list[Process] | None = None
+
+    def without_readings(self) -> "Card":
+        devices = [replace(device, memory_used=None) for device in self.mig_devices]
+        return replace(self, mig_devices=devices, telemetry=None, processes=None)
 
 
 class Sample(Struct, frozen=True, tag=True):
     driver_version: str
     cuda_version: str | None
     cards: list[Card]
-    unreadable: dict[int, str]  # NVML's error, by the index of a card that gave no UUID
+    unreadable: dict[int, str]  # NVML's error, by the index of a card that does not answer
 
 
 class Refusal(Struct, frozen=True, tag=True):
@@ -34,3 +44,10 @@ class Refusal(Struct, frozen=True, tag=True):
 
     code: int | None
     detail: str
+
+
+class XidEvent(Struct, frozen=True, tag=True):
+    """Sent whenever it happens, between the answers."""
+
+    uuid: str
+    code: int

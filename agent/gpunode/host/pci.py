@@ -1,11 +1,23 @@
 """What sysfs knows about PCI devices, with or without their driver."""
 
+import re
+from dataclasses import dataclass
 from pathlib import Path
 
 from gpunode.host.files import read_attribute, read_number
 
 _NVIDIA = "0x10de"
 _DISPLAY_CLASS = "0x03"
+_ADDRESS = r"[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]"
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a device hangs. `path` runs from its host bridge down to its own address."""
+
+    path: tuple[str, ...] = ()
+    numa_node: int | None = None
+    cpus: str | None = None
 
 
 class PciBus:
@@ -25,5 +37,22 @@ class PciBus:
             and (read_attribute(device / "class") or "").startswith(_DISPLAY_CLASS)
         ]
 
-    def numa_node(self, address: str) -> int | None:
-        return read_number(self._devices / address / "numa_node")
+    def place(self, address: str) -> Place:
+        return place_of(self._devices / address)
+
+
+def place_of(device: Path) -> Place:
+    """`device` is a sysfs link to a PCI device, or to something on one, such as a virtio NIC."""
+    real = device.resolve()
+    on_bus = next(
+        (path for path in (real, *real.parents) if re.fullmatch(_ADDRESS, path.name)), None
+    )
+    if on_bus is None or not real.exists():
+        return Place()
+    return Place(
+        path=tuple(
+            part for part in on_bus.parts if re.fullmatch(rf"pci[0-9a-f:]+|{_ADDRESS}", part)
+        ),
+        numa_node=read_number(on_bus / "numa_node"),
+        cpus=read_attribute(on_bus / "local_cpulist") or None,
+    )

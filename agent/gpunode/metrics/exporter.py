@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 from prometheus_client import Metric, generate_latest
 
-from gpunode.metrics import gpus, volumes
+from gpunode.config import MetricsConfig
+from gpunode.metrics import dcgm, gpus, health, nics, volumes
 from gpunode.metrics.families import family
 from gpunode.metrics.requests import RequestCounts
 from gpunode.node.node import LocalNode
@@ -22,8 +23,9 @@ _SAMPLE_AGE = (
 
 
 class Exporter:
-    def __init__(self, node: LocalNode) -> None:
+    def __init__(self, node: LocalNode, config: MetricsConfig) -> None:
         self._node = node
+        self.config = config
         self._rendering = Rendering(node.store.revision, lambda: generate_latest(self))
         self.requests = RequestCounts()
 
@@ -54,5 +56,9 @@ class Exporter:
             (({"code": code}, count) for code, count in conditions.items()),
         )
         yield from gpus.collect(state.gpus)
+        yield from health.collect(state, inventory)
+        yield from nics.collect(state.node.nics)
         yield from volumes.collect(state.pools, state.volumes or [])
         yield from self.requests.collect()
+        if self.config.dcgm_names:
+            yield from dcgm.collect(state.gpus, state.node.hostname, inventory.driver_version)

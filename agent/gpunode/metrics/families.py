@@ -1,6 +1,7 @@
 """Builds metric families. What is unknown gets no sample."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from prometheus_client import Metric
 
@@ -17,3 +18,11 @@ def family(name: str, description: str, samples: Samples) -> Metric:
             texts = {key: "" if label is None else str(label) for key, label in labels.items()}
             metric.add_sample(name, texts, value)
     return metric
+
+
+def read(model: object, path: str) -> float | None:
+    """Follows a dotted path of attributes, up to the first that is None."""
+    value: Any = model
+    for name in path.split("."):
+        value = None if value is None else getattr(value, name)
+    return None if value is None else float(value)

@@ -4,10 +4,14 @@ from msgspec import Struct
 
 
 class Nic(Struct, frozen=True, kw_only=True):
-    """`state` is the kernel's operational state in lower case, such as up or down."""
+    """`state` is the kernel's operational state, such as up or down. `speed` is bits a second."""
 
     name: str
     mac: str | None = None
     state: str = "unknown"
+    speed: int | None = None
     mtu: int | None = None
     addresses: list[str] = []
+    pci_bus_id: str | None = None
+    numa_node: int | None = None
+    rdma_device: str | None = None

@@ -1,51 +1,112 @@
-"""The node's physical NICs and bonds, read over netlink."""
+"""The node's NICs, kept current by netlink's events."""
 
 import asyncio
 from collections import defaultdict
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
 
 from pyroute2 import AsyncIPRoute, NetlinkError
+from pyroute2.netlink import rtnl
 
 from gpunode.conditions import Condition
+from gpunode.config import NetworkConfig
 from gpunode.errors import explain
+from gpunode.host.pci import Place
+from gpunode.host.tasks import Alarm, in_thread
+from gpunode.network import sysfs
 from gpunode.network.models import Nic
 from gpunode.store.revision import Revision
 
-_INTERVAL_SECONDS = 10
+_EVENTS = rtnl.RTMGRP_LINK | rtnl.RTMGRP_IPV4_IFADDR | rtnl.RTMGRP_IPV6_IFADDR
+_REFRESH_SECONDS = 60  # for what only sysfs shows
+_PAUSE_SECONDS = 0.1  # events come in flurries
+_RETRY_SECONDS = 1
 
 
 class Nics:
-    def __init__(self, revision: Revision) -> None:
+    def __init__(self, config: NetworkConfig, sys: Path, revision: Revision) -> None:
+        self._config = config
+        self._sys = sys
         self._revision = revision
+        self._stale = Alarm()
+        self._listed_indexes: set[int] = set()
         self.nics: list[Nic] = []
+        self.places: dict[str, Place] = {}  # by name
         self.conditions: list[Condition] = []
         self.discovered = asyncio.Event()
+
+    def reconfigure(self, config: NetworkConfig) -> None:
+        self._config = config
+        self._stale.ring()
 
     async def run(self) -> None:
         while True:
             try:
-                nics, conditions = await _read_nics(), []
-            except (OSError, NetlinkError) as error:
-                nics, conditions = [], [Condition("nics_unreadable", f"netlink: {explain(error)}")]
-            if (nics, conditions) != (self.nics, self.conditions):
-                self.nics, self.conditions = nics, conditions
-                self._revision.advance()
-            self.discovered.set()
-            await asyncio.sleep(_INTERVAL_SECONDS)
+                async with AsyncIPRoute() as events, asyncio.TaskGroup() as group:
+                    await events.bind(_EVENTS)  # before the first reading, so nothing falls between
+                    group.create_task(self._listen(events))
+                    group.create_task(self._refresh())
+            except* (OSError, NetlinkError) as errors:  # also when a flood has overrun the socket
+                detail = f"netlink: {explain(errors.exceptions[0])}"
+                self._publish(self.nics, [Condition("nics_unreadable", detail)])
+            await asyncio.sleep(_RETRY_SECONDS)
 
+    async def _listen(self, events: AsyncIPRoute) -> None:
+        while True:
+            async for event in events.get():
+                is_link = event["event"] == "RTM_NEWLINK"
+                if event["index"] in self._listed_indexes or (is_link and self._is_listed(event)):
+                    self._stale.ring()
 
-async def _read_nics() -> list[Nic]:
-    async with AsyncIPRoute() as netlink:
-        addresses = defaultdict(list)
-        async for address in await netlink.addr("dump"):
-            addresses[address["index"]].append(f"{address.get('address')}/{address['prefixlen']}")
+    async def _refresh(self) -> None:
+        while True:
+            described = await in_thread(self._complete, await self._dump())
+            self.places = {nic.name: place for nic, place in described}
+            self._publish([nic for nic, _ in described], [])
+            await asyncio.sleep(_PAUSE_SECONDS)
+            await self._stale.sleep(_REFRESH_SECONDS)
+
+    async def _dump(self) -> list[Nic]:
+        async with AsyncIPRoute() as netlink:
+            links = [link async for link in await netlink.link("dump") if self._is_listed(link)]
+            self._listed_indexes = {link["index"] for link in links}
+            addresses = defaultdict(list)
+            async for entry in await netlink.addr("dump"):
+                own = entry.get("local") or entry.get("address")
+                addresses[entry["index"]].append(f"{own}/{entry['prefixlen']}")
         return [
             Nic(
-                name=link.get("ifname"),
+                name=_name(link),
                 mac=link.get("address"),
                 state=link.get("operstate").lower(),
                 mtu=link.get("mtu"),
                 addresses=sorted(addresses[link["index"]]),
             )
-            async for link in await netlink.link("dump")
-            if link.get("ifname") != "lo" and link.get(("linkinfo", "kind")) in (None, "bond")
+            for link in links
         ]
+
+    def _complete(self, nics: list[Nic]) -> list[tuple[Nic, Place]]:
+        physical = [nic for nic in sysfs.physical_nics(self._sys) if self._matches(nic.name, True)]
+        by_name = {nic.name: nic for nic in physical + nics}
+        return [sysfs.with_hardware(self._sys, by_name[name]) for name in sorted(by_name)]
+
+    def _is_listed(self, link: Any) -> bool:
+        kind = link.get(("linkinfo", "kind"))
+        return self._matches(_name(link), kind in (None, "bond", "ipoib") and _name(link) != "lo")
+
+    def _matches(self, name: str, by_default: bool) -> bool:
+        """By default the interfaces of containers stay out, and their churn wakes no watcher."""
+        patterns = self._config.interfaces
+        return by_default if patterns is None else any(fnmatchcase(name, p) for p in patterns)
+
+    def _publish(self, nics: list[Nic], conditions: list[Condition]) -> None:
+        if (nics, conditions) != (self.nics, self.conditions):
+            self.nics, self.conditions = nics, conditions
+            self._revision.advance()
+        self.discovered.set()
+
+
+def _name(link: Any) -> str:
+    name = link.get("ifname")
+    return name.decode(errors="replace") if isinstance(name, bytes) else str(name)

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from gpunode.conditions import Condition
-from gpunode.gpus.models import Gpu
+from gpunode.gpus.models import Cordon, Gpu
 from gpunode.network.models import Nic
 from gpunode.volumes.models import Pool, Volume
 
@@ -17,7 +17,16 @@ class Node(Struct, frozen=True, kw_only=True):
     url: str | None = None
     capabilities: list[str] = []
     conditions: list[Condition] = []
+    cordon: Cordon | None = None
     nics: list[Nic] = []
+
+
+class Topology(Struct, frozen=True, kw_only=True):
+    """`links[uuid][uuid or NIC name]` is NV and a count of links, PIX, PXB, PHB, NODE or SYS."""
+
+    gpus: list[str]
+    nics: list[str]
+    links: dict[str, dict[str, str | None]]
 
 
 class State(Struct, frozen=True, kw_only=True):

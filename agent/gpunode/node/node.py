@@ -7,13 +7,19 @@ from importlib.metadata import version
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from gpunode.conditions import Condition
 from gpunode.driver.volume import DriverVolume
 from gpunode.gpus.inventory import Inventory
+from gpunode.gpus.models import Gpu
 from gpunode.host.files import read_attribute, write_if_changed
+from gpunode.host.pci import Place
 from gpunode.network.nics import Nics
-from gpunode.node.models import Node, State
+from gpunode.node import topology
+from gpunode.node.cordons import NODE, Cordons
+from gpunode.node.models import Node, State, Topology
+from gpunode.node.room import free_room
 from gpunode.store.revision import Rendering
 from gpunode.store.store import Store
 from gpunode.volumes.manager import Volumes
@@ -27,6 +33,7 @@ class LocalNode:
     simulated: bool
     store: Store
     inventory: Inventory
+    cordons: Cordons
     nics: Nics
     driver: DriverVolume
     volumes: Volumes
@@ -68,17 +75,40 @@ class LocalNode:
             url=self.url,
             capabilities=["RESIZE_VOLUME"] if can_resize and self.store.readable else [],
             conditions=self.conditions(),
+            cordon=self.cordons.get(NODE),
             nics=self.nics.nics,
         )
+
+    def gpus(self) -> list[Gpu]:
+        return [self._in_context(gpu) for gpu in self.inventory.gpus]
+
+    def gpu(self, uuid: str) -> Gpu:
+        return self._in_context(self.inventory.require(uuid))
+
+    def topology(self) -> Topology:
+        return topology.matrix(self.inventory.cards, self.inventory.places, self.nics.places)
 
     def state(self) -> State:
         return State(
             store_id=self.store.id,
             revision=self.store.revision.value,
             node=self.describe(),
-            gpus=self.inventory.gpus,
+            gpus=self.gpus(),
             pools=self.volumes.pools.all(),
             volumes=self.volumes.all() if self.store.readable else None,
+        )
+
+    def _in_context(self, gpu: Gpu) -> Gpu:
+        """Adds what the inventory cannot know."""
+        cordon = self.cordons.get(gpu.uuid)
+        # A store that cannot be read may hold a cordon.
+        is_withheld = bool(cordon or self.cordons.get(NODE) or not self.store.readable)
+        place = self.inventory.places.get(gpu.pci_bus_id or "", Place())
+        return replace(
+            gpu,
+            cordon=cordon,
+            free=free_room(gpu, is_withheld=is_withheld),
+            nearest_nic=topology.nearest_nic(place, self.nics.nics, self.nics.places),
         )
 
 

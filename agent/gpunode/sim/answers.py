@@ -3,7 +3,7 @@
 import uuid
 from collections.abc import Mapping
 
-from gpunode.sim.machine import Card, Fault, Machine
+from gpunode.sim.machine import Card, Fault, Machine, MigInstance
 
 Answers = dict[str, object]
 
@@ -21,10 +21,24 @@ _FAULTS: dict[Fault, str] = {
     "crash": "!crash",
 }
 # The driver branch that first had each query.
-_SINCE = {"MemoryInfo_v2": 510, "TemperatureV": 565}
+_SINCE = {
+    "MemoryInfo_v2": 510,
+    "ComputeRunningProcesses": 510,
+    "GraphicsRunningProcesses": 510,
+    "GpmSupport": 520,
+    "CurrentClocksEventReasons": 535,
+    "GpuFabricInfoV": 550,
+    "TemperatureV": 565,
+}
+_FABRIC = {"not_started": [1, 0], "in_progress": [2, 0], "ready": [3, 0], "failed": [3, 999]}
 
 
-def device_uuid(prefix: str, seed: str, place: str) -> str:
+def card_uuid(card: Card, seed: str) -> str:
+    """Another serial number is another card."""
+    return _uuid("GPU", seed, f"{card.pci_bus_id}/{card.serial}")
+
+
+def _uuid(prefix: str, seed: str, place: str) -> str:
     """The same for one seed and place on the bus, and different for any other."""
     return f"{prefix}-{uuid.uuid5(uuid.NAMESPACE_URL, f'{seed}#{place}')}"
 
@@ -55,30 +69,130 @@ def _machine_answers(machine: Machine, seed: str) -> Answers:
     for index, card in enumerate(machine.gpus):
         readings = _card_answers(card, seed)
         answers |= _under(f"gpu{index}", _with_faults(readings, too_new | card.faults))
+        for slot, instance in enumerate(card.mig if card.mig_enabled else []):
+            answers |= _under(f"gpu{index}.mig{slot}", _mig_answers(card, instance, seed))
     return answers
 
 
 def _card_answers(card: Card, seed: str) -> Answers:
-    is_busy_known = card.utilization is not None and not card.mig_enabled
     return {
         "Handle": "",
-        "UUID": device_uuid("GPU", seed, card.pci_bus_id),
+        "RegisterEvents": "",
+        "UUID": card_uuid(card, seed),
         "Name": card.name,
         "Serial": card.serial,
         "Brand": _BRANDS[card.brand],
         "MinorNumber": card.minor,
         "PciInfo": _pci_numbers(card.pci_bus_id),
         "CudaComputeCapability": card.compute_capability and card.compute_capability.split("."),
-        "UtilizationRates": [card.utilization, (card.utilization or 0) // 2]
-        if is_busy_known
-        else None,
+        "PersistenceMode": int(card.persistence_mode),
+        "MigMode": None if card.mig_enabled is None else [int(card.mig_enabled)] * 2,
+        "MaxMigDeviceCount": None if card.mig_enabled is None else 7,
+        "CurrPcieLinkGeneration": card.pcie_generation,
+        "CurrPcieLinkWidth": card.pcie_width,
+        "MaxPcieLinkWidth": card.pcie_max_width,
+        "PcieReplayCounter": card.pcie_replays,
+        **_power_answers(card),
+        **_field_answers(card),
+        **_nvlink_answers(card),
+        **_memory_answers(card.memory, card.memory_reserved or 0, card.memory_used or 0),
+        # In MIG mode the card refuses these, as the real one does.
+        **({} if card.mig_enabled else _load_answers(card) | _remap_answers(card)),
+    }
+
+
+def _power_answers(card: Card) -> Answers:
+    energy = [card.energy, card.energy_at, card.power or 0]
+    return {
         "Temperature.0": card.temperature,
         "TemperatureV.0": card.temperature,
+        "TemperatureThreshold.2": card.memory_temperature and 95,
+        "TemperatureThreshold.3": card.temperature_limit,
+        "FanSpeed": card.fan_speed,
         "PowerUsage": _milli(card.power),
         "EnforcedPowerLimit": _milli(card.power_limit),
-        "FanSpeed": card.fan_speed,
-        "MigMode": None if card.mig_enabled is None else [int(card.mig_enabled)] * 2,
-        **_memory_answers(card.memory, card.memory_reserved or 0, card.memory_used or 0),
+        "TotalEnergyConsumption": None if card.energy is None else energy,
+        "ClockInfo.1": card.sm_clock,
+        "ClockInfo.2": card.memory_clock,
+        "CurrentClocksEventReasons": card.clock_events,
+        "CurrentClocksThrottleReasons": card.clock_events,
+    }
+
+
+def _load_answers(card: Card) -> Answers:
+    processes = [number for process in card.processes for number in (process.pid, process.memory)]
+    answers: Answers = {
+        "ComputeRunningProcesses": [len(card.processes), *processes],
+        "GraphicsRunningProcesses": 0,
+        "GpmSupport": int(card.profiling),
+    }
+    if (busy := card.utilization) is not None:
+        answers |= {"UtilizationRates": [busy, busy // 2]}
+        answers |= {"EncoderUtilization": [0, 100_000], "DecoderUtilization": [0, 100_000]}
+        means = {
+            1: busy,
+            2: busy * 9 // 10,
+            3: busy // 3,
+            5: busy // 2,
+            10: busy // 2,
+            20: busy,
+            21: 8 * busy,
+        }
+        answers |= {f"GpmMetric.{metric}": mean for metric, mean in means.items()}
+    return answers
+
+
+def _remap_answers(card: Card) -> Answers:
+    if card.remapped_rows is None:
+        return {}
+    return {
+        "RemappedRows.0": [0, card.remapped_rows],
+        "RemappedRows.1": [int(card.row_remap_pending), int(card.row_remap_failed)],
+    }
+
+
+def _field_answers(card: Card) -> Answers:
+    no_pages = None if card.retired_pages is None else 0
+    by_id = {
+        3: card.ecc_corrected,
+        4: card.ecc_uncorrected,
+        29: no_pages,
+        30: card.retired_pages,
+        31: no_pages,
+        82: card.memory_temperature,
+        91: card.nvlinks,
+        230: card.recovery_action,
+    }
+    return {"FieldValues": ""} | {f"FieldValues.{field}.0": value for field, value in by_id.items()}
+
+
+def _nvlink_answers(card: Card) -> Answers:
+    fabric = card.fabric and _FABRIC[card.fabric]
+    answers: Answers = {"GpuFabricInfo": fabric, "GpuFabricInfoV": fabric}
+    for link in range(card.nvlinks):
+        answers |= {
+            f"NvLinkState.{link}": int(link >= card.nvlinks_down and not card.mig_enabled),
+            f"NvLinkRemoteDeviceType.{link}": 0 if card.nvlink_peer else 2,
+            f"NvLinkRemotePciInfo.{link}": card.nvlink_peer and _pci_numbers(card.nvlink_peer),
+            f"FieldValues.161.{link}": card.nvlink_replays if link == 0 else 0,
+            f"FieldValues.162.{link}": 0,
+            f"FieldValues.163.{link}": 0,
+        }
+    return answers
+
+
+def _mig_answers(card: Card, instance: MigInstance, seed: str) -> Answers:
+    # As on a real card, the same shape in the same place gets the same UUID.
+    place = (
+        f"{card.pci_bus_id}/{instance.gpu_instance}/{instance.compute_instance}/{instance.profile}"
+    )
+    return {
+        "Handle": "",
+        "UUID": _uuid("MIG", seed, place),
+        "Name": f"{card.name} MIG {instance.profile}",
+        "GpuInstanceId": instance.gpu_instance,
+        "ComputeInstanceId": instance.compute_instance,
+        **_memory_answers(instance.memory, 0, 0),
     }
 
 
@@ -95,7 +209,7 @@ def _memory_answers(total: int | None, reserved: int, used: int) -> Answers:
 
 def _with_faults(answers: Answers, faults: Mapping[str, Fault]) -> Answers:
     """A fault on `Query` also covers each `Query.ARGUMENT`."""
-    covered = {key: faults[query] for key in answers if (query := key.split(".")[0]) in faults}
+    covered = {key: faults[query] for key in answers if (query := key.partition(".")[0]) in faults}
     return answers | {key: _FAULTS[fault] for key, fault in (covered | dict(faults)).items()}
 
 

@@ -32,25 +32,74 @@ Fault = Literal[
 ]
 
 
+class MigInstance(Struct, kw_only=True):
+    profile: Line
+    memory: Size
+    gpu_instance: Count
+    compute_instance: Count = 0
+
+
+class SimulatedProcess(Struct, kw_only=True):
+    pid: Count
+    memory: Size
+
+
+class Nic(Struct, kw_only=True):
+    name: Annotated[str, Meta(pattern=r"^[a-z0-9]{1,15}$")]
+    pci_bus_id: PciAddress
+    bridges: list[PciAddress] = []  # from the root port down
+    numa_node: Count | None = None
+    megabits: Count | None = None
+    rdma_device: Annotated[str, Meta(pattern=r"^\w+$")] | None = None
+
+
 class Card(Struct, kw_only=True):
     """A reading that is left out is a query that the card does not support."""
 
     name: Line
     pci_bus_id: PciAddress
     minor: Count
+    bridges: list[PciAddress] = []  # from the root port down
+    numa_node: Count | None = None
     brand: Literal["tesla", "geforce", "nvidia"] = "nvidia"
     serial: Line | None = None
     compute_capability: Release | None = None
-    numa_node: Count | None = None
     memory: Size | None = None
     memory_reserved: Size | None = None
     memory_used: Size | None = None
     utilization: Percent | None = None
+    processes: list[SimulatedProcess] = []
+    profiling: bool = False
     temperature: Count | None = None
-    power: Count | None = None
-    power_limit: Count | None = None
+    temperature_limit: Count | None = None
+    memory_temperature: Count | None = None
     fan_speed: Percent | None = None
+    power: Count | None = None  # watts, as is the limit
+    power_limit: Count | None = None
+    energy: Annotated[int, Meta(ge=0)] | None = None  # joules, at the Unix time below
+    energy_at: Count = 0
+    sm_clock: Count | None = None  # MHz, as is the memory's
+    memory_clock: Count | None = None
+    clock_events: Count = 0  # NVML's bits
+    persistence_mode: bool = True
+    recovery_action: Count = 0  # NVML's number
+    ecc_corrected: Count | None = None
+    ecc_uncorrected: Count | None = None
+    remapped_rows: Count | None = None
+    row_remap_pending: bool = False
+    row_remap_failed: bool = False
+    retired_pages: Count | None = None
+    pcie_generation: Count | None = None
+    pcie_width: Count | None = None
+    pcie_max_width: Count | None = None
+    pcie_replays: Count | None = None
+    nvlinks: Annotated[int, Meta(ge=0, le=36)] = 0
+    nvlinks_down: Count = 0
+    nvlink_peer: PciAddress | None = None  # without one, the links lead to a switch
+    nvlink_replays: Count = 0
+    fabric: Literal["not_started", "in_progress", "ready", "failed"] | None = None
     mig_enabled: bool | None = None
+    mig: list[MigInstance] = []
     # By query, such as "PowerUsage"; "*" is every query about this card.
     faults: dict[Line, Fault] = {}
 
@@ -62,6 +111,8 @@ class Machine(Struct, kw_only=True):
     open_module: bool = True
     cuda: Release = "12.8"
     gpus: list[Card] = []
+    nics: list[Nic] = []
+    boots: Count = 0
     # By query, such as "Count"; "*" is every call into the driver.
     faults: dict[Line, Fault] = {}
 

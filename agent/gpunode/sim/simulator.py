@@ -1,6 +1,8 @@
 """A simulated machine on disk. A running agent sees every change at its next call."""
 
 import fcntl
+import time
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +13,7 @@ from gpunode.config import HostConfig
 from gpunode.errors import NotFound
 from gpunode.host.files import open_folder, write_if_changed
 from gpunode.sim import answers, kernel, packages
-from gpunode.sim.machine import Machine
+from gpunode.sim.machine import Card, Machine
 from gpunode.sim.tree import write_tree
 
 
@@ -24,6 +26,8 @@ class Simulator:
             proc=folder / "proc",
             sys=folder / "sys",
         )
+        self.kernel_log = self.host.dev / "kmsg"
+        self._events = folder / "events"
         self._profile_file = folder / "profile.json"
         self._machine_file = folder / "machine.json"
 
@@ -33,7 +37,34 @@ class Simulator:
         with self._locked():
             if write_if_changed(self._profile_file, msgspec.json.encode(profile)):
                 self._machine_file.unlink(missing_ok=True)
+                self.clear_logs()
             self._write(self.machine() if self._machine_file.exists() else profile)
+
+    def profile(self) -> Machine:
+        self._require_installed()
+        return msgspec.json.decode(self._profile_file.read_bytes(), type=Machine)
+
+    def uuid(self, card: Card) -> str:
+        return answers.card_uuid(card, str(self.folder))
+
+    def log(self, *texts: str) -> None:
+        """Appends records to the kernel log."""
+        self._require_installed()
+        with self._locked(), self.kernel_log.open("ab") as log:
+            # Any rising number serves as the sequence.
+            start, uptime = log.tell(), time.monotonic_ns() // 1000
+            log.write(
+                "".join(f"4,{start + n},{uptime},-;{t}\n" for n, t in enumerate(texts)).encode()
+            )
+
+    def send_events(self, index: int, xid: int, count: int = 1) -> None:
+        """Delivers Xids to every NVML event set that has registered the card."""
+        with self._locked(), self._events.open("a") as events:
+            events.write(f"{index} {xid}\n" * count)
+
+    def clear_logs(self) -> None:
+        self.kernel_log.write_bytes(b"")
+        self._events.touch()
 
     def machine(self) -> Machine:
         self._require_installed()
@@ -48,9 +79,12 @@ class Simulator:
             self._write(machine)
 
     def _write(self, machine: Machine) -> None:
+        machine_id = str(uuid.uuid5(uuid.NAMESPACE_OID, self._profile_file.read_text()))
+        for card in machine.gpus:
+            card.energy_at = card.energy_at or int(time.time())
         write_tree(self.host.driver_root, packages.driver_files(machine.driver, self.folder))
-        write_tree(self.host.proc, kernel.proc_files(machine))
-        write_tree(self.host.sys, kernel.sys_files(machine))
+        write_tree(self.host.proc, kernel.proc_files(machine, f"{machine_id}-{machine.boots}"))
+        write_tree(self.host.sys, kernel.sys_files(machine, machine_id))
         write_if_changed(self._machine_file, msgspec.json.encode(machine))
         write_if_changed(self.folder / "answers", answers.render(machine, seed=str(self.folder)))
 

@@ -1,0 +1,43 @@
+"""Routes that cordon the node or one GPU."""
+
+from aiohttp import web
+
+from gpunode.api.access import Access
+from gpunode.api.route import Call, Routes, answer, no_content
+from gpunode.gpus.models import Cordon, CordonRequest
+from gpunode.node.cordons import NODE
+
+routes = Routes()
+
+_SET = {200: Cordon, 201: Cordon}
+
+
+@routes.add("PUT", "/v1/node/cordon", Access.ADMIN, _SET, body=CordonRequest)
+async def cordon_node(call: Call) -> web.Response:
+    """Withhold every GPU from new work."""
+    return await _set(call, NODE)
+
+
+@routes.add("DELETE", "/v1/node/cordon", Access.ADMIN, {204: None})
+async def uncordon_node(call: Call) -> web.Response:
+    """Lift the node's cordon. Those of single GPUs stay."""
+    await call.node.cordons.lift(NODE, call.write)
+    return no_content()
+
+
+@routes.add("PUT", "/v1/gpus/{uuid}/cordon", Access.ADMIN, _SET, body=CordonRequest)
+async def cordon_gpu(call: Call) -> web.Response:
+    """Withhold one GPU from new work."""
+    return await _set(call, call.node.gpu(call.path["uuid"]).uuid)
+
+
+@routes.add("DELETE", "/v1/gpus/{uuid}/cordon", Access.ADMIN, {204: None})
+async def uncordon_gpu(call: Call) -> web.Response:
+    """Lift a GPU's cordon."""
+    await call.node.cordons.lift(call.node.gpu(call.path["uuid"]).uuid, call.write)
+    return no_content()
+
+
+async def _set(call: Call, target: str) -> web.Response:
+    cordon, created = await call.node.cordons.set(target, call.body.reason, call.write)
+    return answer(cordon, 201 if created else 200)

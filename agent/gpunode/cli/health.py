@@ -1,0 +1,60 @@
+"""`gpunode health ...`."""
+
+from typing import Annotated
+
+import typer
+
+from gpunode.cli import output
+from gpunode.cli.connection import with_client
+from gpunode.cli.gpus import find_gpu
+from gpunode.cli.options import command_group
+from gpunode.client import Client
+
+app = command_group("See the history of GPU faults, and clear them.")
+
+
+@app.command()
+@with_client
+async def history(
+    client: Client,
+    gpu: Annotated[str | None, typer.Option("--gpu", metavar="GPU", help="Only this one.")] = None,
+    as_json: output.AsJson = False,
+) -> None:
+    """List the latest faults, and reasons that came and went."""
+    # A card that was forgotten has a history still, so a UUID is taken as it is.
+    is_uuid = gpu is None or gpu.startswith("GPU-")
+    events = await client.health_history(
+        gpu if is_uuid else (await find_gpu(client, str(gpu))).uuid
+    )
+    if as_json:
+        output.print_json(events)
+        return
+    indexes = {known.uuid: known.index for known in await client.gpus()}
+    rows = (
+        [
+            output.moment(e.time),
+            indexes.get(e.uuid or "", e.uuid),
+            e.kind,
+            e.code,
+            e.advice,
+            e.detail,
+        ]
+        for e in events
+    )
+    output.print_table(["time", "gpu", "event", "code", "advice", "detail"], rows, "No events.")
+
+
+@app.command()
+@with_client
+async def clear(
+    client: Client,
+    gpu: Annotated[str, typer.Option("--gpu", metavar="GPU", help="An index, a UUID, or all.")],
+) -> None:
+    """End a GPU's standing Xids, or forget a lost card."""
+    for target in await client.gpus() if gpu == "all" else [await find_gpu(client, gpu)]:
+        result = await client.clear_gpu(target.uuid)
+        outcome = (
+            "forgotten" if result.forgotten else f"cleared {', '.join(result.cleared) or 'nothing'}"
+        )
+        standing = f"; the card still shows {', '.join(result.standing)}" if result.standing else ""
+        output.console.print(f"{target.uuid}: {outcome}{standing}.")

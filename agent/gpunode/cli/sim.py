@@ -1,0 +1,133 @@
+"""`gpunode sim ...`. These change the machine; the agent finds out as it would for real."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from gpunode.cli.options import command_group
+from gpunode.layout import Layout
+from gpunode.sim import faults
+from gpunode.sim.simulator import Simulator
+from gpunode.units import parse_size
+
+app = command_group("Inject faults into a simulated node, to rehearse a master and its alerts.")
+
+Root = Annotated[
+    Path | None,
+    typer.Option(envvar="GPUNODE_ROOT", metavar="DIR", help="The simulated node's root."),
+]
+Gpu = Annotated[str, typer.Option("--gpu", metavar="GPU", help="An index or a UUID.")]
+Count = Annotated[int, typer.Option(min=1, max=1_000_000, help="How many.")]
+
+
+def _simulator(root: Path | None) -> Simulator:
+    return Simulator(Layout(root or Path("/")).simulator)
+
+
+def _card(root: Path | None, gpu: str) -> tuple[Simulator, int]:
+    simulator = _simulator(root)
+    return simulator, faults.index_of(simulator, gpu)
+
+
+@app.command()
+def xid(
+    code: Annotated[int, typer.Argument(min=1, max=999)],
+    gpu: Gpu = "0",
+    count: Count = 1,
+    via: Annotated[Literal["both", "nvml", "log"], typer.Option(help="Who reports it.")] = "both",
+    root: Root = None,
+) -> None:
+    """Raise an Xid."""
+    faults.xid(*_card(root, gpu), code, count, via)
+
+
+@app.command()
+def sxid(
+    code: Annotated[int, typer.Argument(min=1, max=99999)], fatal: bool = True, root: Root = None
+) -> None:
+    """Log an NVSwitch error."""
+    faults.sxid(_simulator(root), code, fatal=fatal)
+
+
+@app.command()
+def lose(gpu: Gpu = "0", root: Root = None) -> None:
+    """Drop a card off the bus, until `reset`."""
+    faults.lose(*_card(root, gpu))
+
+
+@app.command()
+def hang(root: Root = None) -> None:
+    """Block every NVML call, until `recover`."""
+    faults.break_driver(_simulator(root), "hang")
+
+
+@app.command()
+def crash(root: Root = None) -> None:
+    """Kill whoever calls NVML, until `recover`."""
+    faults.break_driver(_simulator(root), "crash")
+
+
+@app.command()
+def recover(root: Root = None) -> None:
+    """End a hang or a crash."""
+    faults.break_driver(_simulator(root), None)
+
+
+@app.command()
+def ecc(gpu: Gpu = "0", count: Count = 1, corrected: bool = False, root: Root = None) -> None:
+    """Cause ECC errors. Uncorrected ones come with Xid 48."""
+    faults.ecc(*_card(root, gpu), count, corrected=corrected)
+
+
+@app.command()
+def remap(gpu: Gpu = "0", failed: bool = False, root: Root = None) -> None:
+    """Mark a memory row for remapping, or have the remapping fail."""
+    faults.remap(*_card(root, gpu), failed=failed)
+
+
+@app.command()
+def heat(
+    celsius: Annotated[int, typer.Argument(min=0, max=150)], gpu: Gpu = "0", root: Root = None
+) -> None:
+    """Set the temperature. Well past its limit, the card slows down."""
+    faults.heat(*_card(root, gpu), celsius)
+
+
+@app.command()
+def load(
+    percent: Annotated[int, typer.Argument(min=0, max=100)],
+    gpu: Gpu = "0",
+    memory: Annotated[str | None, typer.Option(metavar="SIZE", help="Held by a process.")] = None,
+    root: Root = None,
+) -> None:
+    """Make a card busy."""
+    faults.load(*_card(root, gpu), percent, parse_size(memory) if memory else None)
+
+
+@app.command()
+def mig(
+    profiles: Annotated[list[str] | None, typer.Argument(help="Such as 3g.40gb 2g.20gb.")] = None,
+    gpu: Gpu = "0",
+    root: Root = None,
+) -> None:
+    """Change a card's MIG layout. With no profiles, turn MIG off."""
+    faults.partition(*_card(root, gpu), profiles or [])
+
+
+@app.command()
+def upgrade(version: str, root: Root = None) -> None:
+    """Replace the driver's packages while the old module stays loaded, until `reboot`."""
+    faults.upgrade(_simulator(root), version)
+
+
+@app.command()
+def reset(gpu: Gpu = "0", root: Root = None) -> None:
+    """Reset a card, as `nvidia-smi -r` would. This also brings a lost card back."""
+    faults.reset(*_card(root, gpu))
+
+
+@app.command()
+def reboot(root: Root = None) -> None:
+    """Reboot the simulated machine. Stop the agent first, and start it again afterwards."""
+    faults.reboot(_simulator(root))

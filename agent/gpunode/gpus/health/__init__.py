@@ -1,0 +1,1 @@
+"""Whether each GPU is well: fault events, polled checks and the verdict."""

@@ -1,0 +1,50 @@
+"""Keeps the journal in the store. Health itself never waits for that."""
+
+import asyncio
+from contextlib import suppress
+
+import msgspec
+
+from gpunode.config import HostConfig
+from gpunode.errors import Unavailable
+from gpunode.gpus.health.journal import Journal
+from gpunode.host import identity
+from gpunode.host.tasks import Alarm
+from gpunode.store.store import Store
+
+_KEY = "journal"
+_PAUSE_SECONDS = 1  # between saves, which bounds what a storm writes
+
+
+class JournalKeeper:
+    def __init__(self, store: Store, host: HostConfig) -> None:
+        """Blocks."""
+        self._store = store
+        self._table = store.table("health", Journal, watched=False)
+        self._alarm = Alarm()
+        saved = _snapshot(self._table.get(_KEY, Journal()))
+        self.journal = saved.resumed(identity.machine_id(host), identity.boot_id(host))
+
+    def save_soon(self) -> None:
+        self._alarm.ring()
+
+    async def save(self) -> None:
+        async with self._store.transaction() as transaction:
+            transaction.put(self._table, _KEY, _snapshot(self.journal))
+
+    async def run(self) -> None:
+        try:
+            while True:
+                await self._alarm.sleep(None)
+                try:
+                    await self.save()
+                except Unavailable:  # the store has a condition of its own
+                    self.save_soon()
+                await asyncio.sleep(_PAUSE_SECONDS)
+        finally:
+            with suppress(Unavailable):
+                await self.save()
+
+
+def _snapshot(journal: Journal) -> Journal:
+    return msgspec.json.decode(msgspec.json.encode(journal), type=Journal)

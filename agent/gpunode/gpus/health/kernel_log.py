@@ -1,0 +1,97 @@
+"""Follows the kernel log: the device itself, or a FIFO or a growing file in its place."""
+
+import asyncio
+import ctypes
+import os
+import stat
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Self
+
+from gpunode.gpus.health.log_lines import Record, Skip, split_record
+
+_CHUNK = 16 * 1024  # the device gives one record a read, of at most 8 KiB
+_IN_MODIFY = 2
+
+
+class KernelLog:
+    """`position` marks what has been read, so that a later reader in this boot resumes there.
+
+    For the device it is the next sequence number, and for a file the next offset.
+    """
+
+    def __init__(self, path: Path, position: int) -> None:
+        self.position = position
+        self._partial = b""
+        with ExitStack() as opened:
+            self._kind = stat.S_IFMT(path.stat().st_mode)
+            # As its own writer, the reader of a FIFO sees no end when the real writer leaves.
+            access = os.O_RDWR if self._kind == stat.S_IFIFO else os.O_RDONLY
+            self._log = self._signal = os.open(path, access | os.O_NONBLOCK)
+            opened.callback(os.close, self._log)
+            if self._kind == stat.S_IFREG:
+                self._signal = _watch_for_writes(path)
+                opened.callback(os.close, self._signal)
+                os.lseek(self._log, position, os.SEEK_SET)
+            self._opened = opened.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._opened.close()
+
+    def read(self) -> list[Record | Skip] | None:
+        """The next few records, or None if there is nothing more for now. It never blocks."""
+        try:
+            chunk = self._read_chunk()
+        except BlockingIOError:
+            return None
+        except BrokenPipeError:
+            return [Skip("overrun")]  # the kernel overwrote records before we came to them
+        if not chunk:
+            return None
+        *lines, self._partial = (self._partial + chunk).split(b"\n")
+        found: list[Record | Skip] = [split_record(line) for line in lines]
+        if len(self._partial) > _CHUNK:
+            self._partial = b"\0"  # spoils the rest of that line too
+            found.append(Skip("overrun"))
+        if self._kind == stat.S_IFREG:
+            self.position = os.lseek(self._log, 0, os.SEEK_CUR) - len(self._partial)
+        elif self._kind == stat.S_IFCHR:
+            return self._unless_seen(split_record(lines[0])) if lines else []
+        return found
+
+    async def wait(self) -> None:
+        loop, readable = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_reader(self._signal, readable.set)
+        try:
+            await readable.wait()
+        finally:
+            loop.remove_reader(self._signal)
+        if self._signal != self._log:
+            with suppress(BlockingIOError):
+                os.read(self._signal, _CHUNK)
+
+    def _read_chunk(self) -> bytes:
+        if self._kind == stat.S_IFREG and os.fstat(self._log).st_size < self.position:
+            self.position, self._partial = os.lseek(self._log, 0, os.SEEK_SET), b""  # truncated
+        return os.read(self._log, _CHUNK)
+
+    def _unless_seen(self, record: Record) -> list[Record | Skip]:
+        if record.sequence is None or record.sequence < self.position:
+            return []
+        self.position = record.sequence + 1
+        return [record]
+
+
+def _watch_for_writes(path: Path) -> int:
+    """A regular file always polls as readable, so inotify tells when it has grown."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    watcher: int = libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+    if watcher >= 0 and libc.inotify_add_watch(watcher, os.fsencode(path), _IN_MODIFY) >= 0:
+        return watcher
+    code = ctypes.get_errno()
+    if watcher >= 0:
+        os.close(watcher)
+    raise OSError(code, f"inotify: {os.strerror(code)}", str(path))

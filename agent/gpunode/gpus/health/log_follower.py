@@ -1,0 +1,76 @@
+"""Turns the kernel log into faults, from where the last agent of this boot left off."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from gpunode.conditions import Condition
+from gpunode.errors import explain
+from gpunode.gpus.health.journal import Journal
+from gpunode.gpus.health.kernel_log import KernelLog
+from gpunode.gpus.health.log_lines import Fault, LineParser, Naming, Record, Skip
+
+_RETRY_SECONDS = 10
+_SKIP_REASONS = ("malformed", "not_utf8", "overrun", "unknown_address")
+
+
+class LogFollower:
+    def __init__(
+        self,
+        path: Path,
+        journal: Journal,
+        take: Callable[[Fault | Naming, datetime], bool],
+        on_change: Callable[[], None],
+    ) -> None:
+        """`take` returns False for an address that is no GPU's."""
+        self._path = path
+        self._journal = journal
+        self._take = take
+        self._on_change = on_change
+        self._parser = LineParser()
+        self.skipped = Counter(dict.fromkeys(_SKIP_REASONS, 0))
+        self.conditions: list[Condition] = []
+        self.caught_up = asyncio.Event()
+
+    async def run(self) -> None:
+        while True:
+            try:
+                with KernelLog(self._path, self._journal.log_position) as log:
+                    self.conditions = []
+                    await self._follow(log)
+            except OSError as error:
+                detail = f"faults reach the agent through NVML alone: cannot read {explain(error)}"
+                self.conditions = [Condition("kernel_log_unreadable", detail)]
+            self.caught_up.set()
+            self._on_change()
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _follow(self, log: KernelLog) -> None:
+        while True:
+            while (records := log.read()) is not None:
+                for record in records:
+                    self._handle(record)
+                self._journal.log_position = log.position
+                await asyncio.sleep(0)  # a storm must not starve the API
+            self.caught_up.set()
+            await log.wait()
+
+    def _handle(self, record: Record | Skip) -> None:
+        found = self._parser.parse(record.text) if isinstance(record, Record) else record
+        if found is None:
+            return
+        if isinstance(found, Skip):
+            self.skipped[found.reason] += 1
+        elif not self._take(found, self._time_of(record)):
+            self.skipped["unknown_address"] += 1
+        self._on_change()
+
+    def _time_of(self, record: Record | Skip) -> datetime:
+        """The log's clock drifts from ours, so it dates only what happened before we came."""
+        now = datetime.now(UTC)
+        if self.caught_up.is_set() or isinstance(record, Skip) or record.uptime is None:
+            return now
+        return now - timedelta(seconds=max(time.monotonic() - record.uptime, 0))

@@ -1,0 +1,103 @@
+"""Picks the driver's fault reports out of kernel log records."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from gpunode.gpus.health.xids import OFF_THE_BUS
+
+Source = Literal["nvml", "log", "log_without_xid"]
+
+_ADDRESS = r"(?:PCI:)?(?P<address>[0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2})(?:\.[0-7])?"
+# Anchored at the start: any user can get words of their own into the middle of a kernel line.
+# The comma shows that the code was not cut short.
+_XID = re.compile(rf"NVRM: Xid \({_ADDRESS}\): (?P<code>[0-9]{{1,6}}),(?P<text>.*)")
+_SXID = re.compile(
+    rf"nvidia-nvswitch[0-9]+: SXid \({_ADDRESS}\): (?P<code>[0-9]{{1,6}}),(?P<text>.*)"
+)
+_GPU = re.compile(rf"NVRM: (?:The NVIDIA )?GPU {_ADDRESS}")
+_NAME = re.compile(rf"NVRM: GPU at {_ADDRESS}: (?P<uuid>GPU-[0-9a-f-]{{36}})$")
+_STARTS_LIKE_A_FAULT = re.compile(r"NVRM: Xid|nvidia-nvswitch[0-9]+: SXid")
+_HEADER = re.compile(rb"[0-9]+,([0-9]+),([0-9]+),[^;]*;")
+_CULPRIT = re.compile(r"\bpid=[^,]*, (?:name=[^,]*, )?")  # anyone on loopback may read the evidence
+_FELL = "fallen off the bus"
+_MAX_EVIDENCE = 200
+_LINES_OF_A_FALL = 4
+
+
+@dataclass(frozen=True)
+class Fault:
+    address: str
+    code: int
+    source: Source
+    text: str = ""
+    is_switch: bool = False
+    is_fatal: bool = False  # by the line's own word
+
+
+@dataclass(frozen=True)
+class Naming:
+    """The driver says which card sits at an address."""
+
+    address: str
+    uuid: str
+
+
+@dataclass(frozen=True)
+class Skip:
+    reason: str
+
+
+@dataclass(frozen=True)
+class Record:
+    sequence: int | None
+    uptime: float | None
+    text: bytes
+
+
+def split_record(line: bytes) -> Record:
+    """A line without kmsg's header is all text."""
+    if (header := _HEADER.match(line[:100])) is None:
+        return Record(None, None, line)
+    return Record(int(header[1]), int(header[2]) / 1e6, line[header.end() :])
+
+
+class LineParser:
+    """It has one piece of memory: a fall from the bus can be told over several records."""
+
+    def __init__(self) -> None:
+        self._subject = ""
+        self._lines_left = 0
+
+    def parse(self, line: bytes) -> Fault | Naming | Skip | None:
+        """None for a line about something else."""
+        if not line.startswith((b"NVRM: ", b"nvidia-nvswitch")):
+            return None
+        try:
+            text = line.decode().rstrip()
+        except UnicodeDecodeError:
+            return Skip("not_utf8")
+        if match := _XID.match(text) or _SXID.match(text):
+            detail = _CULPRIT.sub("", match["text"]).strip()[:_MAX_EVIDENCE]
+            is_fatal = re.match(r"(\w+ +)?Fatal\b", detail) is not None
+            is_switch = match.re is _SXID
+            return Fault(_address(match), int(match["code"]), "log", detail, is_switch, is_fatal)
+        if _STARTS_LIKE_A_FAULT.match(text):
+            return Skip("malformed")
+        if match := _NAME.match(text):
+            return Naming(_address(match), match["uuid"])
+        return self._parse_fall(text)
+
+    def _parse_fall(self, text: str) -> Fault | None:
+        if match := _GPU.match(text):
+            self._subject, self._lines_left = _address(match), _LINES_OF_A_FALL
+        if self._lines_left and _FELL in text:
+            self._lines_left = 0
+            return Fault(self._subject, OFF_THE_BUS, "log_without_xid")
+        self._lines_left = max(self._lines_left - 1, 0)
+        return None
+
+
+def _address(match: re.Match[str]) -> str:
+    domain, _, rest = match["address"].lower().partition(":")
+    return f"{int(domain, 16):04x}:{rest}.0"

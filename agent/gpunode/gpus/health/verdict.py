@@ -1,0 +1,61 @@
+"""One verdict for a GPU from all that stands against it. Pure functions."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import datetime
+
+from gpunode.config import XidClass
+from gpunode.gpus.health import xids
+from gpunode.gpus.health.checks import Finding
+from gpunode.gpus.health.journal import Journal, KnownCard, Tally
+from gpunode.gpus.models import Health, Reason
+
+# Both from the mildest to the worst.
+STATES = ("healthy", "degraded", "unknown", "failed")
+_ADVICE = ("wait", "restart_job", "inspect", "reset", "reboot", "replace")
+
+_STATE_BY_CLASS = {
+    "inspect": "degraded",
+    "reset": "failed",
+    "reboot": "failed",
+    "replace": "failed",
+}
+
+
+def judge(findings: Iterable[Finding], since: Mapping[str, datetime], now: datetime) -> Health:
+    """The worst reason wins. `since` dates the reasons that stood before."""
+    reasons = [
+        Reason(
+            code=finding.code,
+            state=finding.state,
+            advice=finding.advice,
+            evidence=finding.evidence,
+            first_seen=since.get(finding.code) or finding.first_seen or now,
+            last_seen=finding.last_seen or now,
+        )
+        for finding in findings
+    ]
+    reasons.sort(key=lambda r: (-STATES.index(r.state), -_ADVICE.index(r.advice), r.code))
+    if not reasons:
+        return Health(state="healthy")
+    return Health(state=reasons[0].state, advice=reasons[0].advice, reasons=reasons)
+
+
+def standing_events(
+    journal: Journal, known: KnownCard, overrides: Mapping[int, XidClass]
+) -> Iterator[Finding]:
+    """The faults since the card's last reset or clear. Their class is looked up now, not then."""
+    cleared = known.cleared_through_serial
+    for code, tally in journal.xids.get(known.address, {}).items():
+        kind = xids.classify(code, overrides, logged_as_fatal=tally.fatal_serial > cleared)
+        if tally.serial > cleared and kind in _STATE_BY_CLASS:
+            evidence = f"Xid {code}: {tally.text or xids.meaning(code)}"
+            yield _finding(f"xid_{code}", kind, evidence, tally, cleared)
+    # The log does not say which cards a switch serves, and on real boards each serves them all.
+    for code, tally in journal.sxids.items():
+        if tally.fatal_serial > cleared:
+            yield _finding(f"sxid_{code}", "reboot", f"SXid {code}: {tally.text}", tally, cleared)
+
+
+def _finding(code: str, kind: str, evidence: str, tally: Tally, cleared: int) -> Finding:
+    first_seen = tally.last_seen if cleared else tally.first_seen
+    return Finding(code, _STATE_BY_CLASS[kind], kind, evidence, first_seen, tally.last_seen)

@@ -1,0 +1,105 @@
+"""The probe process: `python -m gpunode.gpus.nvml LIBRARY`.
+
+Each line on its input asks for a sample, and each line of its output is a JSON message.
+"""
+
+import ctypes
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+
+import msgspec
+import pynvml
+
+from gpunode.gpus.nvml.cards import read_card
+from gpunode.gpus.nvml.events import XidListener
+from gpunode.gpus.nvml.profiling import Profiler
+from gpunode.gpus.nvml.queries import ask
+from gpunode.gpus.sample import Refusal, Sample, XidEvent
+
+_PR_SET_PDEATHSIG = 1
+_REOPEN_SECONDS = 60
+
+Send = Callable[[Sample | Refusal | XidEvent], None]
+
+
+class Session:
+    """From NVML's start to its shutdown."""
+
+    def __init__(self, library: str, send: Send) -> None:
+        # pynvml loads NVML by name only. The loader gives it this file, which bears that name.
+        ctypes.CDLL(library)
+        pynvml.nvmlInit()
+        self._opened_at = time.monotonic()
+        self._profiler = Profiler()
+        self._listener = XidListener(send)
+
+    def sample(self) -> Sample:
+        cards, unreadable = [], {}
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            try:
+                handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+                cards.append(read_card(handle, index, self._profiler))
+            except (pynvml.NVMLError, UnicodeDecodeError) as error:
+                unreadable[index] = str(error)
+            else:
+                self._listener.watch(handle, cards[-1].uuid)
+        self._listener.start()
+        cuda = ask(pynvml.nvmlSystemGetCudaDriverVersion_v2)
+        return Sample(
+            driver_version=pynvml.nvmlSystemGetDriverVersion(),
+            cuda_version=None if cuda is None else f"{cuda // 1000}.{cuda % 1000 // 10}",
+            cards=cards,
+            unreadable=unreadable,
+        )
+
+    def is_worth_keeping(self, outcome: Sample | Refusal) -> bool:
+        """NVML lists the cards when it starts, so it starts again to find one that came back."""
+        if isinstance(outcome, Refusal) or not outcome.cards:
+            return False
+        return not outcome.unreadable or time.monotonic() - self._opened_at < _REOPEN_SECONDS
+
+    def close(self) -> None:
+        self._listener.close()
+        self._profiler.close()
+        ask(pynvml.nvmlShutdown)
+
+
+def serve(library: str, send: Send) -> None:
+    session = None
+    for _request in sys.stdin.buffer:
+        outcome: Sample | Refusal
+        try:
+            session = session or Session(library, send)
+            outcome = session.sample()
+        except (pynvml.NVMLError, OSError, UnicodeDecodeError) as error:
+            outcome = Refusal(getattr(error, "value", None), str(error))
+        send(outcome)
+        if session and not session.is_worth_keeping(outcome):
+            session.close()
+            session = None
+    if session:
+        session.close()
+
+
+def main() -> None:
+    # A probe that hangs in the driver never sees its input close, yet must end with the agent.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    # Whatever the driver's libraries print must not land among the messages.
+    output, writing = os.fdopen(os.dup(1), "wb"), threading.Lock()
+    os.dup2(2, 1)
+
+    def send(message: Sample | Refusal | XidEvent) -> None:
+        with writing:
+            output.write(msgspec.json.encode(message) + b"\n")
+            output.flush()
+
+    serve(sys.argv[1], send)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,97 @@
+"""Reads each card's identity, MIG devices and processes."""
+
+from typing import Any
+
+import pynvml
+
+from gpunode.gpus.models import MigDevice, Process
+from gpunode.gpus.nvml.nvlink import read_links
+from gpunode.gpus.nvml.profiling import Profiler
+from gpunode.gpus.nvml.queries import Handle, ask, ask_memory, sysfs_address
+from gpunode.gpus.nvml.telemetry import read_telemetry
+from gpunode.gpus.sample import Card
+
+_NO_INSTANCE = 0xFFFFFFFF
+_BRANDS = {
+    value: name.removeprefix("NVML_BRAND_").replace("_", "").lower()
+    for name, value in vars(pynvml).items()
+    if name.startswith("NVML_BRAND_")
+}
+
+
+def read_card(handle: Handle, index: int, profiler: Profiler) -> Card:
+    """Raises NVML's error if the card is lost, or will not say which it is."""
+    uuid = pynvml.nvmlDeviceGetUUID(handle)
+    memory = ask_memory(handle)
+    if memory is None:
+        _require_present(handle)
+    capability = ask(pynvml.nvmlDeviceGetCudaComputeCapability, handle)
+    mig_mode = ask(pynvml.nvmlDeviceGetMigMode, handle)
+    mig_enabled = mig_mode and bool(mig_mode[0])
+    links = read_links(handle)
+    profiling = None if mig_enabled else profiler.read(handle, uuid)
+    return Card(
+        uuid=uuid,
+        index=index,
+        minor=ask(pynvml.nvmlDeviceGetMinorNumber, handle),
+        name=ask(pynvml.nvmlDeviceGetName, handle),
+        serial=ask(pynvml.nvmlDeviceGetSerial, handle),
+        brand=_BRANDS.get(ask(pynvml.nvmlDeviceGetBrand, handle)),
+        pci_bus_id=sysfs_address(ask(pynvml.nvmlDeviceGetPciInfo, handle)),
+        compute_capability=capability and "{}.{}".format(*capability),
+        memory=getattr(memory, "total", None),
+        memory_reserved=getattr(memory, "reserved", None),
+        mig_enabled=mig_enabled,
+        mig_devices=_read_mig_devices(handle) if mig_enabled else [],
+        nvlinks_to=links.peers,
+        telemetry=read_telemetry(handle, memory, links, profiling),
+        processes=_read_processes(handle),
+    )
+
+
+def _require_present(handle: Handle) -> None:
+    """A lost card can keep its handle and UUID. It answers "lost", or "unknown" to everything."""
+    errors = []
+    for query in (pynvml.nvmlDeviceGetMemoryInfo, pynvml.nvmlDeviceGetPowerUsage):
+        try:
+            query(handle)
+        except pynvml.NVMLError as error:
+            errors.append(error.value)
+    if pynvml.NVML_ERROR_GPU_IS_LOST in errors or errors == [pynvml.NVML_ERROR_UNKNOWN] * 2:
+        raise pynvml.NVMLError_GpuIsLost
+
+
+def _read_mig_devices(parent: Handle) -> list[MigDevice]:
+    devices: list[MigDevice] = []
+    for slot in range(ask(pynvml.nvmlDeviceGetMaxMigDeviceCount, parent) or 0):
+        handle = ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, parent, slot)
+        if handle is None or (uuid := ask(pynvml.nvmlDeviceGetUUID, handle)) is None:
+            continue  # an empty slot
+        memory = ask_memory(handle)
+        name = ask(pynvml.nvmlDeviceGetName, handle) or ""
+        devices.append(
+            MigDevice(
+                uuid=uuid,
+                index=slot,
+                profile=name.partition(" MIG ")[2] or None,
+                gpu_instance=ask(pynvml.nvmlDeviceGetGpuInstanceId, handle),
+                compute_instance=ask(pynvml.nvmlDeviceGetComputeInstanceId, handle),
+                memory=getattr(memory, "total", None),
+                memory_used=getattr(memory, "used", None),
+            )
+        )
+    return devices
+
+
+def _read_processes(handle: Handle) -> list[Process] | None:
+    computing = ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle)
+    if computing is None:
+        return None
+    drawing = ask(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle) or []
+    by_pid = {(found.pid, found.gpuInstanceId): found for found in drawing + computing}
+    return [_describe_process(by_pid[key]) for key in sorted(by_pid)]
+
+
+def _describe_process(found: Any) -> Process:
+    instance = None if found.gpuInstanceId == _NO_INSTANCE else found.gpuInstanceId
+    return Process(pid=found.pid, memory=found.usedGpuMemory, gpu_instance=instance)

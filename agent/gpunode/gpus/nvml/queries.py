@@ -1,0 +1,43 @@
+"""Asks NVML so that one failing query costs one value."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import pynvml
+
+Handle = Any
+
+_VALUE_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")  # by valueType
+
+
+def ask(query: Callable[..., Any], *arguments: object) -> Any:
+    try:
+        return query(*arguments)
+    # Besides NVMLError, pynvml raises its own mismatch error, and a decoding error for garbage.
+    except Exception:
+        return None
+
+
+def ask_fields(handle: Handle, fields: Sequence[int | tuple[int, int]]) -> list[Any]:
+    """Many values in one call. Each has a return code of its own."""
+    answers = ask(pynvml.nvmlDeviceGetFieldValues, handle, fields)
+    if answers is None:
+        return [None] * len(fields)
+    return [
+        None if answer.nvmlReturn else getattr(answer.value, _VALUE_MEMBERS[answer.valueType])
+        for answer in answers
+    ]
+
+
+def ask_memory(handle: Handle) -> Any:
+    """v1 counts the driver's reserve as used, so it serves only where v2 does not exist."""
+    try:
+        return pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2)
+    except (pynvml.NVMLError_FunctionNotFound, pynvml.NVMLError_ArgumentVersionMismatch):
+        return ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    except pynvml.NVMLError:
+        return None
+
+
+def sysfs_address(pci: Any) -> str | None:
+    return None if pci is None else f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0"

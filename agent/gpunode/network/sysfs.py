@@ -1,0 +1,37 @@
+"""What sysfs adds to netlink's view of a NIC. It blocks."""
+
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from gpunode.host.files import read_attribute, read_number
+from gpunode.host.pci import Place, place_of
+from gpunode.network.models import Nic
+
+
+def physical_nics(sys: Path) -> list[Nic]:
+    """For an agent in a network namespace of its own, these are the only view of the host's."""
+    return [
+        Nic(
+            name=device.parent.name,
+            mac=read_attribute(device.parent / "address"),
+            state=read_attribute(device.parent / "operstate") or "unknown",
+            mtu=read_number(device.parent / "mtu"),
+        )
+        for device in sys.glob("class/net/*/device")
+    ]
+
+
+def with_hardware(sys: Path, nic: Nic) -> tuple[Nic, Place]:
+    folder = sys / "class/net" / nic.name
+    place = place_of(folder / "device")
+    megabits = read_number(folder / "speed")
+    rdma = min((path.name for path in folder.glob("device/infiniband/*")), default=None)
+    described = replace(
+        nic,
+        speed=megabits * 10**6 if megabits else None,
+        pci_bus_id=place.path[-1] if place.path else None,
+        numa_node=place.numa_node,
+        rdma_device=rdma,
+    )
+    return described, place

@@ -1,0 +1,58 @@
+"""How far apart the node's devices are, in the words of `nvidia-smi topo`. Pure functions."""
+
+from collections.abc import Mapping, Sequence
+
+from gpunode.gpus.sample import Card
+from gpunode.gpus.views import nvlinks_between
+from gpunode.host.pci import Place
+from gpunode.network.models import Nic
+from gpunode.node.models import Topology
+
+DISTANCES = ("PIX", "PXB", "PHB", "NODE", "SYS")  # nearest first
+
+
+def distance(one: Place, other: Place) -> str | None:
+    if not one.path or not other.path:
+        return None
+    shared = sum(one.path[: n + 1] == other.path[: n + 1] for n in range(len(one.path)))
+    if shared == 0:
+        is_across = (
+            None not in (one.numa_node, other.numa_node) and one.numa_node != other.numa_node
+        )
+        return "SYS" if is_across else "NODE"
+    if shared == 1:
+        return "PHB"
+    # Below one switch, each path has a downstream port and the device left.
+    return "PIX" if max(len(one.path), len(other.path)) - shared <= 2 else "PXB"
+
+
+def nearest_nic(gpu: Place, nics: Sequence[Nic], places: Mapping[str, Place]) -> str | None:
+    """Among equally near ones: a NIC that is up, then one with RDMA, then the fastest."""
+    ranked = [
+        (
+            DISTANCES.index(found),
+            nic.state != "up",
+            not nic.rdma_device,
+            -(nic.speed or 0),
+            nic.name,
+        )
+        for nic in nics
+        if (found := distance(gpu, places[nic.name]))
+    ]
+    return min(ranked)[-1] if ranked else None
+
+
+def matrix(
+    cards: Sequence[Card], gpu_places: Mapping[str, Place], nic_places: Mapping[str, Place]
+) -> Topology:
+    places = {card.uuid: gpu_places.get(card.pci_bus_id or "", Place()) for card in cards}
+    links: dict[str, dict[str, str | None]] = {}
+    for card in cards:
+        others = {
+            name: place for name, place in {**places, **nic_places}.items() if name != card.uuid
+        }
+        links[card.uuid] = {name: distance(places[card.uuid], at) for name, at in others.items()}
+        for peer in cards:
+            if count := nvlinks_between(card, peer):
+                links[card.uuid][peer.uuid] = f"NV{count}"
+    return Topology(gpus=list(places), nics=list(nic_places), links=links)

@@ -1,0 +1,165 @@
+"""Things that happen to a simulated machine, each leaving the traces that the real one leaves."""
+
+import re
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from msgspec.structs import replace
+
+from gpunode.errors import Invalid
+from gpunode.host.driver_root import VERSION
+from gpunode.sim.machine import Card, Fault, Machine, MigInstance, SimulatedProcess
+from gpunode.sim.simulator import Simulator
+from gpunode.units import GIB
+
+_HARDWARE_THERMAL = 0x08 | 0x40
+_MIG_SLICES = 7
+
+
+def index_of(simulator: Simulator, gpu: str) -> int:
+    """`gpu` is an index or a UUID."""
+    cards = simulator.machine().gpus
+    for index, card in enumerate(cards):
+        if gpu in (str(index), simulator.uuid(card)):
+            return index
+    raise Invalid(f"there is no GPU {gpu!r}; this machine has {len(cards)}, counted from 0")
+
+
+def xid(simulator: Simulator, index: int, code: int, count: int = 1, via: str = "both") -> None:
+    """`via` is nvml, log or both."""
+    address = simulator.machine().gpus[index].pci_bus_id.removesuffix(".0")
+    text = {79: "GPU has fallen off the bus."}.get(code, "Simulated fault")
+    if via != "nvml":
+        simulator.log(
+            *[f"NVRM: Xid (PCI:{address}): {code}, pid=4242, name=python, {text}"] * count
+        )
+    if via != "log":
+        simulator.send_events(index, code, count)
+
+
+def sxid(simulator: Simulator, code: int, *, fatal: bool) -> None:
+    rank = "Fatal" if fatal else "Non-fatal"
+    simulator.log(f"nvidia-nvswitch0: SXid (PCI:0000:05:00.0): {code}, {rank}, Simulated fault")
+
+
+def lose(simulator: Simulator, index: int) -> None:
+    with _changing(simulator, index) as card:
+        card.faults["*"] = "gpu_is_lost"
+    xid(simulator, index, 79)
+    simulator.log(f"NVRM: GPU {card.pci_bus_id}: GPU has fallen off the bus.")
+
+
+def break_driver(simulator: Simulator, fault: Fault | None) -> None:
+    """Every call into NVML meets `fault`. None mends it."""
+    with simulator.changing() as machine:
+        machine.faults = {"*": fault} if fault else {}
+
+
+def ecc(simulator: Simulator, index: int, count: int, *, corrected: bool) -> None:
+    with _changing(simulator, index) as card:
+        if card.ecc_corrected is None or card.ecc_uncorrected is None:
+            raise Invalid(f"the {card.name} has no ECC")
+        if corrected:
+            card.ecc_corrected += count
+        else:
+            card.ecc_uncorrected += count
+    if not corrected:
+        xid(simulator, index, 48, count)
+
+
+def remap(simulator: Simulator, index: int, *, failed: bool) -> None:
+    with _changing(simulator, index) as card:
+        if card.remapped_rows is None:
+            raise Invalid(f"the {card.name} does not remap rows")
+        card.remapped_rows += not failed
+        card.row_remap_pending |= not failed
+        card.row_remap_failed |= failed
+    xid(simulator, index, 64 if failed else 63)
+
+
+def heat(simulator: Simulator, index: int, celsius: int) -> None:
+    with _changing(simulator, index) as card:
+        card.temperature = celsius
+        is_throttled = card.temperature_limit is not None and celsius > card.temperature_limit + 2
+        card.clock_events = _HARDWARE_THERMAL if is_throttled else 0
+
+
+def load(simulator: Simulator, index: int, percent: int, memory: int | None) -> None:
+    idle = simulator.profile().gpus[index]
+    with _changing(simulator, index) as card:
+        if memory and memory > (card.memory or 0) - (card.memory_reserved or 0):
+            raise Invalid(f"the {card.name} does not have that much memory")
+        card.utilization, card.memory_used = percent, memory or idle.memory_used
+        card.processes = [SimulatedProcess(pid=4242, memory=memory)] if memory else []
+        if idle.power and idle.power_limit:
+            _settle_energy(card)
+            card.power = idle.power + (idle.power_limit - idle.power) * percent // 100
+
+
+def partition(simulator: Simulator, index: int, profiles: Sequence[str]) -> None:
+    """No profiles turn MIG off."""
+    shapes = [re.fullmatch(r"([1-7])g\.([1-9][0-9]*)gb", profile) for profile in profiles]
+    if not all(shapes) or sum(int(shape[1]) for shape in shapes if shape) > _MIG_SLICES:
+        raise Invalid(f"give profiles such as 3g.40gb, of at most {_MIG_SLICES}g in all")
+    with _changing(simulator, index) as card:
+        if card.mig_enabled is None:
+            raise Invalid(f"the {card.name} has no MIG")
+        card.mig_enabled = bool(profiles)
+        card.mig = [
+            MigInstance(
+                profile=shape[0], memory=int(shape[2]) * GIB * 31 // 32, gpu_instance=number
+            )
+            for number, shape in enumerate(filter(None, shapes), start=1)
+        ]
+
+
+def upgrade(simulator: Simulator, version: str) -> None:
+    """Replaces the packages under the loaded module."""
+    if not re.fullmatch(VERSION, version):
+        raise Invalid(f"{version!r} is not a driver version, such as 580.65.06")
+    with simulator.changing() as machine:
+        machine.module, machine.driver = machine.loaded_module, version
+
+
+def reset(simulator: Simulator, index: int) -> None:
+    """As `nvidia-smi -r` would. It also brings a lost card back."""
+    with simulator.changing() as machine:
+        _reset(machine, simulator.profile(), index)
+
+
+def reboot(simulator: Simulator) -> None:
+    """The agent must be restarted too, as a real reboot would restart it."""
+    with simulator.changing() as machine:
+        machine.boots += 1
+        machine.module, machine.module_loaded, machine.faults = None, True, {}
+        for index in range(len(machine.gpus)):
+            _reset(machine, simulator.profile(), index)
+        simulator.clear_logs()
+
+
+def _reset(machine: Machine, profile: Machine, index: int) -> None:
+    old = machine.gpus[index]
+    machine.gpus[index] = replace(
+        profile.gpus[index],
+        energy=None if old.energy is None else 0,
+        # What the card keeps in its own ROM.
+        remapped_rows=old.remapped_rows,
+        row_remap_failed=old.row_remap_failed,
+        retired_pages=old.retired_pages,
+        mig_enabled=old.mig_enabled,
+        mig=old.mig,
+    )
+
+
+def _settle_energy(card: Card) -> None:
+    now = int(time.time())
+    if card.energy is not None:
+        card.energy += max(now - card.energy_at, 0) * (card.power or 0)
+    card.energy_at = now
+
+
+@contextmanager
+def _changing(simulator: Simulator, index: int) -> Iterator[Card]:
+    with simulator.changing() as machine:
+        yield machine.gpus[index]

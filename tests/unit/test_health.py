@@ -1,0 +1,156 @@
+import itertools
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpunode.config import HealthConfig
+from gpunode.gpus.health import checks, verdict
+from gpunode.gpus.health.checks import Finding
+from gpunode.gpus.health.journal import MAX_HISTORY, Journal
+from gpunode.gpus.health.log_lines import Fault, LineParser, Naming
+from gpunode.gpus.models import Telemetry
+from gpunode.gpus.sample import Card
+
+NOON = datetime(2026, 1, 1, 12, tzinfo=UTC)
+ADDRESS = "0000:18:00.0"
+UUID = "GPU-01234567-89ab-cdef-0123-456789abcdef"
+
+
+def card(**readings):
+    return Card(uuid=UUID, pci_bus_id=ADDRESS, telemetry=Telemetry(**readings))
+
+
+def standing(journal):
+    return [found.code for found in verdict.standing_events(journal, journal.cards[UUID], {})]
+
+
+@pytest.mark.parametrize(
+    ("line", "found"),
+    [
+        (
+            "NVRM: Xid (PCI:0000:18:00): 31, pid=7, name=train, Ch 8",
+            Fault(ADDRESS, 31, "log", "Ch 8"),
+        ),
+        ("NVRM: Xid (0000:18:00): 8, Channel 1", Fault(ADDRESS, 8, "log", "Channel 1")),
+        (
+            "NVRM: Xid (PCI:0018:0A:00): 79, pid='<unknown>', name=<unknown>, fallen off the bus.",
+            Fault("0018:0a:00.0", 79, "log", "fallen off the bus."),
+        ),
+        (
+            "NVRM: GPU 0000:18:00.0: GPU has fallen off the bus.",
+            Fault(ADDRESS, 79, "log_without_xid"),
+        ),
+        (
+            r"NVRM: The NVIDIA GPU 0000:18:00.0\x0aNVRM: has fallen off the bus",
+            Fault(ADDRESS, 79, "log_without_xid"),
+        ),
+        (
+            "nvidia-nvswitch3: SXid (PCI:0000:18:00.0): 12028, Non-fatal, Link 32",
+            Fault(ADDRESS, 12028, "log", "Non-fatal, Link 32", is_switch=True),
+        ),
+        (f"NVRM: GPU at PCI:0000:18:00: {UUID}", Naming(ADDRESS, UUID)),
+        ("NVRM: fallen off the bus", None),
+        ("NVRM: loading NVIDIA UNIX x86_64 Kernel Module", None),
+    ],
+)
+def test_log_shapes(line, found):
+    assert LineParser().parse(line.encode()) == found
+
+
+@given(st.integers(0, 60), st.binary(max_size=8))
+def test_a_damaged_line_never_becomes_another_fault(length, noise):
+    line = b"NVRM: Xid (PCI:0000:18:00): 119, pid=1, name=a, timeout"[:length]
+    found = LineParser().parse(line)
+    assert not isinstance(found, Fault) or (found.address, found.code) == (ADDRESS, 119)
+    LineParser().parse(line + noise)
+
+
+@given(st.integers(1, 6).flatmap(lambda n: st.permutations(["nvml", "log", "log_without_xid"] * n)))
+def test_each_fault_counts_once_in_whatever_order_its_reports_come(sources):
+    journal = Journal()
+    for source in sources:
+        journal.count(Fault(ADDRESS, 79, source), NOON, {})
+    assert journal.xids[ADDRESS][79].count == len(sources) // 3
+
+
+def test_reports_far_apart_are_separate_faults_and_the_history_is_bounded():
+    journal = Journal()
+    for minute, source in zip(range(600), itertools.cycle(["log", "nvml"])):
+        journal.count(Fault(ADDRESS, 13, source), NOON + timedelta(minutes=minute), {})
+    assert (journal.xids[ADDRESS][13].count, len(journal.history)) == (600, MAX_HISTORY)
+
+
+def test_the_second_report_of_a_cleared_fault_does_not_raise_it_again():
+    journal = Journal()
+    journal.take_sample([card()], "", NOON)
+    journal.count(Fault(ADDRESS, 48, "nvml"), NOON, {})
+    journal.clear(UUID, "admin", NOON)
+    journal.count(Fault(ADDRESS, 48, "log"), NOON, {})
+    assert standing(journal) == []
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "was_released", "is_reset"),
+    [
+        (
+            {"energy": 9, "persistence_mode": True},
+            {"energy": 1, "persistence_mode": True},
+            False,
+            True,
+        ),
+        ({"energy": 9}, {"energy": 1}, True, True),
+        ({"recovery_action": "reset"}, {"recovery_action": "none"}, False, True),
+        ({"energy": 9}, {"energy": 1}, False, False),
+        ({"energy": 9}, {"energy": 10}, True, False),
+        ({"energy": 9}, {}, True, False),
+    ],
+)
+def test_only_evidence_of_a_reset_ends_a_fault(before, after, was_released, is_reset):
+    journal = Journal()
+    journal.count(Fault(ADDRESS, 48, "log"), NOON, {})
+    journal.take_sample([card(**before)], "", NOON)
+    journal.count(Fault(ADDRESS, 95, "log"), NOON, {})  # may have come after the reset
+    journal.was_released = was_released
+    journal.take_sample([card(**after)], "", NOON)
+    assert standing(journal) == (["xid_95"] if is_reset else ["xid_48", "xid_95"])
+
+
+def test_a_reboot_keeps_the_cards_and_a_cloned_disk_keeps_nothing():
+    journal = Journal(machine_id="m", boot_id="1")
+    journal.take_sample([card()], "", NOON)
+    journal.count(Fault(ADDRESS, 48, "log"), NOON, {})
+    assert standing(journal.resumed("m", "1")) == ["xid_48"]
+    assert standing(journal.resumed("m", "2")) == []
+    assert journal.resumed("other", "2").cards == {}
+
+
+@pytest.mark.parametrize(
+    "readings",
+    [
+        {},
+        {"pcie_generation": 1, "pcie_width": 16, "pcie_max_width": 16},
+        {"nvlinks": 12, "nvlinks_active": 0},  # a PCIe card without a bridge
+        {"throttled_by": ["power_cap", "hardware_slowdown"]},  # for one sample
+        {"pcie_replays": 10**6, "nvlink_replays": 10**6},  # old counts
+    ],
+)
+def test_what_is_no_fault(readings):
+    assert checks.check(card(**readings), [], 0, HealthConfig()) == []
+
+
+@given(
+    st.permutations(
+        [
+            Finding("hot", "degraded", "replace", ""),
+            Finding("silent", "unknown", "inspect", ""),
+            Finding("ecc", "failed", "reset", ""),
+            Finding("bus", "failed", "reboot", ""),
+        ]
+    )
+)
+def test_the_worst_reason_wins_in_any_order(findings):
+    health = verdict.judge(findings, {}, NOON)
+    assert (health.state, health.advice) == ("failed", "reboot")
+    assert [reason.code for reason in health.reasons] == ["bus", "ecc", "silent", "hot"]
