@@ -9,7 +9,7 @@ Every call has a deadline. A call is sent again only where that cannot do its wo
 import asyncio
 import random
 import ssl
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 from urllib.parse import quote
@@ -24,6 +24,7 @@ from gpunode.models import (
     Epoch,
     Gpu,
     HealthEvent,
+    Injection,
     Node,
     Pool,
     Release,
@@ -143,6 +144,26 @@ class Client:
 
     async def driver(self) -> Driver:
         return await self._call("GET", "/v1/driver", Driver)
+
+    async def injection(
+        self,
+        env: Sequence[str] = (),
+        labels: Mapping[str, str] | None = None,
+        *,
+        gpus: Sequence[str | int] | None = None,
+        compat_version: str | None = None,
+        compat_drivers: Sequence[int] | None = None,
+        keep_paths: bool = False,
+    ) -> Injection:
+        """What a container needs, given its image's `env` (NAME=value) and `labels`."""
+        body = {
+            "env": list(env),
+            "labels": dict(labels or {}),
+            "gpus": gpus,
+            "compat": compat_version and {"version": compat_version, "drivers": compat_drivers},
+            "keep_paths": keep_paths,
+        }
+        return await self._call("POST", "/v1/driver/injection", Injection, body=body)
 
     async def pools(self) -> list[Pool]:
         return (await self._call("GET", "/v1/pools", _Items[Pool])).items

@@ -86,6 +86,11 @@ class NetworkConfig(Struct, frozen=True):
     interfaces: list[str] | None = None
 
 
+class CdiConfig(Struct, frozen=True):
+    directory: Path | None = None
+    nvidia_kind: bool = False
+
+
 class PoolConfig(Struct, frozen=True):
     kind: PoolKind | None = None
     path: Path | None = None
@@ -112,6 +117,7 @@ class Config(Struct, frozen=True):
     gpus: GpusConfig = field(default_factory=GpusConfig)
     health: HealthConfig = field(default_factory=HealthConfig)
     network: NetworkConfig = field(default_factory=NetworkConfig)
+    cdi: CdiConfig = field(default_factory=CdiConfig)
     pools: dict[str, PoolConfig] = {}
     volumes: VolumesConfig = field(default_factory=VolumesConfig)
     metrics: MetricsConfig = field(default_factory=MetricsConfig)

@@ -14,13 +14,14 @@ from gpunode.api.app import Api
 from gpunode.api.listeners import listening
 from gpunode.conditions import Condition
 from gpunode.config import Config
-from gpunode.driver.volume import DriverVolume
+from gpunode.driver.manager import DriverManager
 from gpunode.errors import Error, Invalid, explain
 from gpunode.gpus.inventory import Inventory
 from gpunode.host.systemd import Systemd
 from gpunode.host.tasks import Alarm, in_thread
 from gpunode.layout import Layout
 from gpunode.network.nics import Nics
+from gpunode.node.cdi_specs import CdiSpecs
 from gpunode.node.cordons import Cordons
 from gpunode.node.node import VERSION, LocalNode, load_node_id
 from gpunode.node.summary import summarise
@@ -49,6 +50,8 @@ class Daemon:
 
         store = Store(layout.store)
         inventory = Inventory(config, layout, store)
+        driver = DriverManager(config, layout.driver_volumes, inventory, store.revision)
+        volumes = Volumes(config, layout.default_pool, store)
         self._node = LocalNode(
             id=load_node_id(layout.node_id),
             simulated=simulated,
@@ -56,8 +59,9 @@ class Daemon:
             inventory=inventory,
             cordons=Cordons(store),
             nics=Nics(config.network, config.host.sys, store.revision),
-            driver=DriverVolume(config.host, layout.driver_volumes, inventory, store.revision),
-            volumes=Volumes(config, layout.default_pool, store),
+            driver=driver,
+            volumes=volumes,
+            cdi=CdiSpecs(config, layout, store, driver, volumes),
         )
         self._api = Api(self._node, credentials, config.metrics)
 
@@ -82,6 +86,7 @@ class Daemon:
                     node.nics.run(),
                     node.driver.run(),
                     node.volumes.run(),
+                    node.cdi.run(),
                     self._systemd.feed_watchdog(),
                     self._report(),
                     self._reload_on_request(),
@@ -142,7 +147,9 @@ class Daemon:
         self._api.reconfigure(credentials, config.metrics)
         self._node.inventory.reconfigure(config)
         self._node.nics.reconfigure(config.network)
+        self._node.driver.reconfigure(config)
         self._node.volumes.reconfigure(config)
+        self._node.cdi.reconfigure(config)
 
     def _use_current_tls(self, connection: ssl.SSLObject, name: str | None, _: object) -> None:
         """Runs in each handshake, so that a reload's certificates serve without a new listener."""

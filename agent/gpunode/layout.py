@@ -24,6 +24,8 @@ class Layout:
         self.default_pool = self.state / "volumes"
         self.simulator = self.state / "sim"
         self.run = self.root / "run/gpunode"
+        self.cdi = self.root / "run/cdi"
+        self.static_cdi = self.root / "etc/cdi"
         self.socket = self.run / "api.sock"
         self.driver_volumes = self.run / "driver"
 

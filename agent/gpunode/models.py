@@ -1,7 +1,7 @@
 """Every model of the HTTP API. With `gpunode.client`, this is the public Python API."""
 
 from gpunode.conditions import Condition
-from gpunode.driver.models import Driver, Skipped
+from gpunode.driver.models import DeviceNode, Driver, Injection, Mount, Skipped
 from gpunode.gpus.models import (
     Cleared,
     Cordon,
@@ -25,13 +25,16 @@ __all__ = [
     "Cleared",
     "Condition",
     "Cordon",
+    "DeviceNode",
     "Driver",
     "Epoch",
     "Failure",
     "Gpu",
     "Health",
     "HealthEvent",
+    "Injection",
     "MigDevice",
+    "Mount",
     "Nic",
     "Node",
     "Pool",

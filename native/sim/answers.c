@@ -10,6 +10,8 @@
 
 const volatile struct stamp stamp = {.marker = "gpunode-sim-mark"};
 
+int is_contained;
+
 struct line {
     const char *key, *answer;
 };
@@ -38,8 +40,13 @@ static int load_if_replaced(void)
 
     char path[sizeof stamp.folder + 16];
     snprintf(path, sizeof path, "%s/answers", (const char *)stamp.folder);
+    is_contained = !(file = fopen(path, "re"));
+    if (is_contained) {
+        snprintf(path, sizeof path, "/lib/firmware/nvidia/%s/gsp_sim.bin", (const char *)stamp.version);
+        file = fopen(path, "re");
+    }
     size_t capacity = 0;
-    if (!(file = fopen(path, "re")) || getdelim(&content, &capacity, '\0', file) < 0) {
+    if (!file || getdelim(&content, &capacity, '\0', file) < 0) {
         forget();
         return DRIVER_NOT_LOADED;
     }

@@ -14,6 +14,7 @@ enum {
     UNINITIALIZED = 1,
     INVALID_ARGUMENT = 2,
     NOT_SUPPORTED = 3,
+    NO_PERMISSION = 4,
     NOT_FOUND = 6,
     INSUFFICIENT_SIZE = 7,
     DRIVER_NOT_LOADED = 9,
@@ -31,6 +32,9 @@ struct stamp {
     char folder[2048];
 };
 extern const volatile struct stamp stamp;
+
+/* Set in a container, which cannot reach the live file and reads the firmware's fixed copy. */
+extern int is_contained;
 
 int ask_text(const char *subject, const char *query, char *text, size_t size);
 int ask_numbers(const char *subject, const char *query, u64 *numbers, size_t count);

@@ -2,6 +2,7 @@
 #include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "nvml.h"
 
@@ -98,6 +99,16 @@ API nvmlDeviceGetCount_v2(unsigned *count)
     return device_unsigned(SYSTEM, "Count", count);
 }
 
+static int has_node(device_t device)
+{
+    char path[32];
+    unsigned minor;
+    if (device_unsigned(device, "MinorNumber", &minor) != OK)
+        return 0;
+    snprintf(path, sizeof path, "/dev/nvidia%u", minor);
+    return access(path, F_OK) == 0;
+}
+
 API nvmlDeviceGetHandleByIndex_v2(unsigned index, device_t *device)
 {
     unsigned count;
@@ -107,6 +118,8 @@ API nvmlDeviceGetHandleByIndex_v2(unsigned index, device_t *device)
     if (index >= count)
         return INVALID_ARGUMENT;
     code = device_numbers(DEVICE(index), "Handle", NULL, 0);
+    if (code == OK && is_contained && !has_node(DEVICE(index)))
+        return NO_PERMISSION;
     if (code == OK)
         *device = DEVICE(index);
     return code;

@@ -3,8 +3,9 @@
 from aiohttp import web
 
 from gpunode.api.access import Access
-from gpunode.api.route import Call, Routes, answer, no_content
-from gpunode.driver.models import Driver
+from gpunode.api.route import Call, NoQuery, Routes, answer, no_content
+from gpunode.driver.injection import inject
+from gpunode.driver.models import Driver, Injection, InjectionRequest
 from gpunode.gpus.models import Release, ReleaseRequest
 
 routes = Routes()
@@ -14,6 +15,19 @@ routes = Routes()
 async def get_driver(call: Call) -> web.Response:
     """The driver's version and its volume for containers."""
     return answer(call.node.driver.describe())
+
+
+@routes.add(
+    "POST",
+    "/v1/driver/injection",
+    Access.READER,
+    {200: Injection},
+    body=InjectionRequest,
+    query=NoQuery,
+)
+async def plan_injection(call: Call) -> web.Response:
+    """What a container of this image needs in order to use the GPUs. It changes nothing."""
+    return answer(inject(call.body, call.node.driver.catalog))
 
 
 @routes.add("PUT", "/v1/driver/release", Access.ADMIN, {200: Release}, body=ReleaseRequest)

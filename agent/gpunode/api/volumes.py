@@ -33,21 +33,21 @@ async def get_volume(call: Call) -> web.Response:
 async def put_volume(call: Call) -> web.Response:
     """Create a volume or, with If-Match, change it."""
     volume, created = await call.node.volumes.put(call.path["id"], call.body, call.write)
-    return _changed(call, volume, 201 if created else 200)
+    return await _changed(call, volume, 201 if created else 200)
 
 
 @routes.add("POST", "/v1/volumes/{id}/grow", Access.ADMIN, _CHANGED, body=ResizeRequest)
 async def grow_volume(call: Call) -> web.Response:
     """Grow a volume while it is in use."""
     volume = await call.node.volumes.resize(call.path["id"], "grow", call.body, call.write)
-    return _changed(call, volume)
+    return await _changed(call, volume)
 
 
 @routes.add("POST", "/v1/volumes/{id}/shrink", Access.ADMIN, _CHANGED, body=ResizeRequest)
 async def shrink_volume(call: Call) -> web.Response:
     """Shrink a volume while it is in use."""
     volume = await call.node.volumes.resize(call.path["id"], "shrink", call.body, call.write)
-    return _changed(call, volume)
+    return await _changed(call, volume)
 
 
 @routes.add("DELETE", "/v1/volumes/{id}", Access.ADMIN, {202: Volume, 204: None})
@@ -57,6 +57,7 @@ async def delete_volume(call: Call) -> web.Response:
     return answer(remaining, 202) if remaining else no_content()
 
 
-def _changed(call: Call, volume: Volume, status: int = 200) -> web.Response:
+async def _changed(call: Call, volume: Volume, status: int = 200) -> web.Response:
+    await call.node.cdi.publish()
     is_finished = volume.status.phase == "ready" or call.write.dry_run
     return answer(volume, status if is_finished else 202)

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from gpunode.cli import cordon, driver, epoch, gpus, health, sim, status, volume
+from gpunode.cli.exec import exec_command
 from gpunode.cli.options import command_group
 from gpunode.errors import Invalid
 
@@ -21,6 +22,7 @@ def run() -> None:
 
 for command in (status.status, gpus.gpus, cordon.cordon, cordon.uncordon):
     app.command()(command)
+app.command("exec", context_settings={"allow_interspersed_args": False})(exec_command)
 app.add_typer(health.app, name="health")
 app.add_typer(driver.app, name="driver")
 app.add_typer(volume.app, name="volume")

@@ -1,6 +1,7 @@
 """`gpunode driver ...`."""
 
-from typing import Annotated
+import shlex
+from typing import Annotated, Literal
 
 import typer
 
@@ -9,6 +10,7 @@ from gpunode.cli.connection import with_client
 from gpunode.cli.options import command_group
 from gpunode.client import Client
 from gpunode.errors import Invalid
+from gpunode.models import Injection, Mount
 
 app = command_group(
     "Show the driver's version, its volume for containers and the info file.", needs_verb=False
@@ -26,7 +28,8 @@ async def show(client: Client, context: typer.Context, as_json: output.AsJson = 
     if as_json:
         output.print_json(found)
         return
-    simulated = " (simulated)" if (await client.node()).simulated else ""
+    node = await client.node()
+    simulated = " (simulated)" if node.simulated else ""
     output.print_facts(
         {
             "Driver": found.version and found.version + simulated,
@@ -39,6 +42,25 @@ async def show(client: Client, context: typer.Context, as_json: output.AsJson = 
     output.console.print()
     output.print_table(["file"], ([name] for name in found.files), "No files.")
     output.print_section(["skipped", "reason"], [[s.path, s.reason] for s in found.skipped])
+    output.print_conditions(node.conditions)
+
+
+@app.command()
+@with_client
+async def flags(
+    client: Client,
+    gpus: Annotated[
+        list[str] | None,
+        typer.Option("--gpu", metavar="GPU", help="An index, UUID or GPU:MIG. Default: all."),
+    ] = None,
+    engine: Annotated[Literal["docker", "apptainer"], typer.Option()] = "docker",
+) -> None:
+    """Print the flags that give a container GPUs, for an engine without CDI."""
+    names = [name for item in gpus or ["all"] for name in item.split(",")]
+    plan = await client.injection(
+        ["NVIDIA_DRIVER_CAPABILITIES=all"], gpus=names, keep_paths=engine == "docker"
+    )
+    print(shlex.join(_docker_flags(plan) if engine == "docker" else _apptainer_flags(plan)))
 
 
 @app.command()
@@ -60,3 +82,26 @@ async def resume(client: Client) -> None:
     """End a release early."""
     await client.resume_driver()
     output.console.print("The agent uses the driver again.")
+
+
+def _docker_flags(plan: Injection) -> list[str]:
+    return [
+        *(f"--device={node.host_path}:{node.container_path}" for node in plan.devices),
+        *(f"--volume={_bind(mount)}" for mount in plan.mounts),
+        *(f"--env={name}={value}" for name, value in plan.env.items()),
+    ]
+
+
+def _apptainer_flags(plan: Injection) -> list[str]:
+    """Apptainer shares the host's /dev, and has a folder of its own on the library path."""
+    volume = plan.mounts[0]
+    return [
+        *(f"--bind={_bind(mount)}" for mount in plan.mounts),
+        f"--bind={volume.host_path}/lib64:/.singularity.d/libs:ro",
+        f"--env=APPEND_PATH={volume.container_path}/bin",
+        f"--env=CUDA_VISIBLE_DEVICES={','.join(plan.gpus)}",
+    ]
+
+
+def _bind(mount: Mount) -> str:
+    return f"{mount.host_path}:{mount.container_path}{':ro' if 'ro' in mount.options else ''}"

@@ -1,40 +1,119 @@
-"""Fills a driver volume. It only ever adds: a running container may have any file mapped."""
+"""Fills a driver volume, and checks what is there already. It blocks.
+
+A running container may have any file mapped, so nothing is ever removed or written in place. A
+damaged file is the only kind that is replaced, and by a rename, which leaves its users their copy.
+"""
 
 import os
-import shutil
+import stat
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from gpunode.driver.models import Skipped
 from gpunode.driver.survey import Survey
 from gpunode.errors import explain
-from gpunode.host.files import replacing
+from gpunode.host import elf
+from gpunode.host.files import replace_link, replacing
 
-FOLDERS = ("bin", "lib", "lib64")
+# Every finished copy bears this time. Any later write changes it, so no manifest is needed.
+_SEAL = 1
+_ELF_FOLDERS = ("bin", "lib", "lib64")
+# The names that programs open, beyond the SONAMEs, by the library's name.
+_ALIASES = {
+    "libcuda": "libcuda.so",
+    "libnvidia-opticalflow": "libnvidia-opticalflow.so",
+    "libnvidia-vulkan-producer": "libnvidia-vulkan-producer.so",
+    "libGLX_nvidia": "libGLX_indirect.so.0",
+    "libnvidia-allocator": "gbm/nvidia-drm_gbm.so",
+}
 
 
-def assemble(volume: Path, found: Survey) -> list[Skipped]:
-    """Blocks. Returns what could not be copied."""
-    skipped = []
-    for folder in FOLDERS:
+@dataclass
+class Contents:
+    """Paths are relative to the volume."""
+
+    files: list[str] = field(default_factory=list)
+    links: dict[str, str] = field(default_factory=dict)  # to one of the files
+    skipped: list[Skipped] = field(default_factory=list)
+    copy_error: str | None = None
+
+
+def missing_bytes(volume: Path, found: Survey) -> int:
+    sources = [source for name, source in found.files.items() if not (volume / name).exists()]
+    return sum(source.stat().st_size for source in sources if isinstance(source, Path))
+
+
+def assemble(volume: Path, found: Survey) -> Contents:
+    contents = Contents()
+    for folder in _ELF_FOLDERS:
         (volume / folder).mkdir(parents=True, exist_ok=True)
-    for name, source in found.copies.items():
+    for name in sorted(found.files.keys() | _regular_files(volume)):
         try:
-            if not (volume / name).exists():
-                with source.open("rb") as original, replacing(volume / name, 0o755) as copy:
-                    shutil.copyfileobj(original, copy)
-        except OSError as error:
-            skipped.append(Skipped(str(source), f"cannot copy: {explain(error)}"))
-    for name, target in found.links.items():
-        link = volume / name
-        if link.with_name(target).exists() and not link.is_symlink():
-            link.symlink_to(target)
-    return skipped
+            soname = _provide(volume, name, found.files.get(name))
+        except (OSError, elf.BadElf) as error:
+            contents.skipped.append(Skipped(str(volume / name), explain(error)))
+            if isinstance(error, OSError):
+                contents.copy_error = error.strerror
+        else:
+            contents.files.append(name)
+            for link in _link_names(name, soname, found.bare_names):
+                contents.links.setdefault(link, name)
+    for link, name in list(contents.links.items()):
+        if link in contents.files:
+            del contents.links[link]
+        else:
+            replace_link(volume / link, os.path.relpath(name, Path(link).parent))
+    return contents
 
 
-def list_files(volume: Path) -> list[str]:
-    return [
-        f"{folder}/{name}"
-        for folder in FOLDERS
-        for name in sorted(os.listdir(volume / folder))
-        if not name.startswith(".")
-    ]
+def _provide(volume: Path, name: str, source: Path | bytes | None) -> str | None:
+    """Makes sure that the volume has a sound copy. Returns its SONAME."""
+    try:
+        return _check(volume, name)
+    except (FileNotFoundError, elf.BadElf):
+        if source is None:
+            raise
+    (volume / name).parent.mkdir(parents=True, exist_ok=True)
+    with replacing(volume / name, 0o755 if _is_elf(name) else 0o644, durable=False) as copy:
+        if isinstance(source, bytes):
+            copy.write(source)
+            copy.flush()
+        else:
+            with source.open("rb") as original:
+                while os.sendfile(copy.fileno(), original.fileno(), None, 2**30):
+                    pass
+        os.utime(copy.fileno(), (_SEAL, _SEAL))
+    return _check(volume, name)
+
+
+def _check(volume: Path, name: str) -> str | None:
+    status = (volume / name).lstat()
+    if not stat.S_ISREG(status.st_mode) or status.st_mtime != _SEAL:
+        raise elf.BadElf("it was changed after it was copied, and the host no longer has it")
+    return elf.inspect(volume / name).soname if _is_elf(name) else None
+
+
+def _is_elf(name: str) -> bool:
+    return name.partition("/")[0] in _ELF_FOLDERS
+
+
+def _link_names(name: str, soname: str | None, bare_names: set[str]) -> list[str]:
+    folder, _, file_name = name.partition("/")
+    stem = file_name.partition(".so.")[0]
+    is_usable = soname and soname.startswith("lib") and "/" not in soname
+    names = [soname if is_usable else None, _ALIASES.get(stem)]
+    names += [f"{stem}.so"] if f"{folder}/{stem}.so" in bare_names else []
+    return [f"{folder}/{link}" for link in names if link]
+
+
+def _regular_files(volume: Path) -> set[str]:
+    """Also sweeps away what a killed agent was in the middle of writing."""
+    names = set()
+    for path in volume.rglob("*"):
+        if path.name.startswith(".") and path.name.endswith(".tmp"):
+            with suppress(OSError):
+                path.unlink()
+        elif path.is_file() and not path.is_symlink():
+            names.add(str(path.relative_to(volume)))
+    return names

@@ -1,6 +1,8 @@
-"""The driver volume as the API shows it."""
+"""The driver volume and injection, as the API takes and shows them."""
 
-from msgspec import Struct
+from typing import Annotated
+
+from msgspec import Meta, Struct
 
 CONTAINER_PATH = "/usr/local/nvidia"
 
@@ -22,3 +24,47 @@ class Driver(Struct, frozen=True, kw_only=True):
     files: list[str] = []
     skipped: list[Skipped] = []
     info_file: str | None = None
+
+
+class CompatRequest(Struct, frozen=True):
+    """The libcuda in the image's /usr/local/cuda/compat, and the branches in its ELF note."""
+
+    version: str
+    drivers: list[int] | None = None
+
+
+class InjectionRequest(Struct, frozen=True, kw_only=True):
+    env: Annotated[list[str], Meta(description="The image's, as NAME=value.")] = []
+    labels: dict[str, str] = {}
+    gpus: Annotated[
+        list[str | int] | None,
+        Meta(description="Indexes, UUIDs, GPU:MIG or all. They override env."),
+    ] = None
+    compat: CompatRequest | None = None
+    keep_paths: Annotated[
+        bool, Meta(description="Mount each file where the loader looks, and set no search path.")
+    ] = False
+
+
+class Mount(Struct, frozen=True):
+    """A bind mount."""
+
+    host_path: str
+    container_path: str
+    options: list[str]
+
+
+class DeviceNode(Struct, frozen=True):
+    host_path: str
+    container_path: str
+
+
+class Injection(Struct, frozen=True, kw_only=True):
+    """`env` holds the variables to set over the image's, and `gpus` the UUIDs that it gets."""
+
+    inject: bool
+    env: dict[str, str] = {}
+    mounts: list[Mount] = []
+    devices: list[DeviceNode] = []
+    gpus: list[str] = []
+    capabilities: list[str] = []

@@ -1,15 +1,24 @@
 """Decides which of the host's files make up one driver version's volume. It only reads."""
 
 import os
+import platform
+import re
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
+from gpunode.driver import vendor_files
 from gpunode.driver.models import Skipped
 from gpunode.errors import explain
 from gpunode.host import elf, ldcache
-from gpunode.host.driver_root import DriverRoot
+from gpunode.host.driver_root import VERSION, DriverRoot
 
 _LIBRARY_FOLDER = {64: "lib64", 32: "lib"}
+# There is no list of libraries: whatever bears the driver's version belongs to it.
+_VERSIONED = re.compile(rf"(lib[\w.+-]+?)\.so\.({VERSION})", re.ASCII)
+_NVIDIAS = re.compile(r"nvidia|^libcuda|^libnvcuvid$|^libnvoptix$")
+_OWN_VERSION = re.compile(r"libnvidia-(egl-\w+\.so(\.\d+){3}|nvvm70\.so\.\d+|api\.so\.1)", re.ASCII)
 _PROGRAM_FOLDERS = ("/usr/bin", "/usr/sbin", "/bin", "/sbin", "/usr/local/bin", "/usr/local/sbin")
 _PROGRAMS = (
     "nvidia-smi",
@@ -17,55 +26,149 @@ _PROGRAMS = (
     "nvidia-persistenced",
     "nvidia-cuda-mps-control",
     "nvidia-cuda-mps-server",
+    "nvidia-imex",
+    "nvidia-imex-ctl",
+    "nvidia-ngx-updater",
+    "nv-fabricmanager",
 )
 
 
 @dataclass
 class Survey:
-    """Keys are paths inside the volume."""
-
-    copies: dict[str, Path] = field(default_factory=dict)
-    links: dict[str, str] = field(default_factory=dict)
+    # By path inside the volume: the file to copy, or the content itself.
+    files: dict[str, Path | bytes] = field(default_factory=dict)
+    # The `libNAME.so` links that the host has, by path inside the volume.
+    bare_names: set[str] = field(default_factory=set)
     skipped: list[Skipped] = field(default_factory=list)
+    # If none of these has changed, neither has the survey.
+    inputs: set[Path] = field(default_factory=set)
 
 
 def survey(root: DriverRoot, version: str) -> Survey:
-    found = Survey()
-    try:
-        root.cached_libraries()
-    except (OSError, ldcache.CorruptCache) as error:
-        found.skipped.append(Skipped("/etc/ld.so.cache", explain(error)))
-    for folder in root.library_folders():
-        for name in sorted(os.listdir(root.resolve(folder))):
-            if name.endswith(f".so.{version}"):
-                _add_library(found, root, f"{folder.rstrip('/')}/{name}")
-    for program in _PROGRAMS:
-        _add_program(found, root, program)
-    return found
+    return _Surveyor(root, version).run()
 
 
-def _add_library(found: Survey, root: DriverRoot, name: str) -> None:
-    try:
-        source = root.resolve(name)
-        library = elf.inspect(source)
-    except (OSError, elf.BadElf) as error:
-        found.skipped.append(Skipped(name, explain(error)))
-        return
-    folder, file_name = _LIBRARY_FOLDER[library.bits], Path(name).name
-    found.copies.setdefault(f"{folder}/{file_name}", source)
-    if library.soname and library.soname != file_name and "/" not in library.soname:
-        found.links.setdefault(f"{folder}/{library.soname}", file_name)
+class _Surveyor:
+    def __init__(self, root: DriverRoot, version: str) -> None:
+        self._root = root
+        self._version = version
+        self._found = Survey()
 
+    def run(self) -> Survey:
+        libraries = self._list_libraries()
+        for name in libraries:
+            if match := _VERSIONED.fullmatch(name.name):
+                if match[2] == self._version:
+                    self._add_library(name)
+                elif _NVIDIAS.search(match[1]):
+                    self._skip(name, f"it is version {match[2]}, and the module is {self._version}")
+        self._add_firmware()
+        self._add_unversioned([name for name in libraries if _OWN_VERSION.fullmatch(name.name)])
+        return self._found
 
-def _add_program(found: Survey, root: DriverRoot, program: str) -> None:
-    for folder in _PROGRAM_FOLDERS:
+    def _list_libraries(self) -> list[PurePosixPath]:
         try:
-            source = root.resolve(f"{folder}/{program}")
-            elf.inspect(source)
-        except FileNotFoundError:
-            continue
-        except (OSError, elf.BadElf) as error:
-            found.skipped.append(Skipped(f"{folder}/{program}", explain(error)))
+            self._found.inputs.add(self._root.resolve("/etc/ld.so.cache"))
+            self._root.cached_libraries()
+        except (OSError, ldcache.CorruptCache) as error:
+            self._skip("/etc/ld.so.cache", explain(error))
+        return [
+            name
+            for folder in self._root.library_folders()
+            for place in (folder, f"{folder}/vdpau")
+            for name in self._list(place)
+            if ".so." in name.name
+        ]
+
+    def _add_unversioned(self, libraries: list[PurePosixPath]) -> None:
+        """Nothing in these files' names says which driver they came with, so NVML's link does."""
+        nvml = self._root.find_library("libnvidia-ml.so.1", f"libnvidia-ml.so.{self._version}")
+        programs = [
+            self._first(f"{folder}/{name}" for folder in _PROGRAM_FOLDERS) for name in _PROGRAMS
+        ]
+        vendors = {inside: self._first(names) for inside, names in vendor_files.sources().items()}
+        match = _VERSIONED.fullmatch(nvml.name) if nvml else None
+        if match and match[2] != self._version:
+            for name in filter(None, [*libraries, *programs, *vendors.values()]):
+                self._skip(
+                    name, f"it came with version {match[2]}, and the module is {self._version}"
+                )
+            return
+        for name in libraries:
+            self._add_library(name)
+        for name in filter(None, programs):
+            if checked := self._inspect(name):
+                self._found.files[f"bin/{name.name}"] = checked[0]
+        for inside, vendor_file in vendors.items():
+            if vendor_file:
+                self._add_vendor_file(inside, vendor_file)
+
+    def _add_library(self, name: PurePosixPath) -> None:
+        if (checked := self._inspect(name)) is None:
+            return
+        source, library = checked
+        if (real := _VERSIONED.fullmatch(source.name)) and real[2] != self._version:
+            self._skip(name, f"it is a link to version {real[2]}")
+        elif not library.is_shared:
+            self._skip(name, "it is not a shared library")
         else:
-            found.copies[f"bin/{program}"] = source
-        return
+            folder, bare = _LIBRARY_FOLDER[library.bits], f"{name.name.partition('.so.')[0]}.so"
+            self._found.files.setdefault(f"{folder}/{name.name}", source)
+            if (self._root.resolve(str(name.parent)) / bare).is_symlink():
+                self._found.bare_names.add(f"{folder}/{bare}")
+
+    def _add_vendor_file(self, inside: str, name: PurePosixPath) -> None:
+        try:
+            self._found.files[inside] = vendor_files.load(self._regular_file(name), inside)
+        except (OSError, ValueError) as error:
+            self._skip(name, explain(error))
+
+    def _add_firmware(self) -> None:
+        for base in ("/lib/firmware/updates", "/lib/firmware"):
+            for folder in (f"{base}/{platform.release()}", base):
+                for name in self._list(f"{folder}/nvidia/{self._version}"):
+                    if re.fullmatch(r"gsp\w*\.bin", name.name, re.ASCII):
+                        try:
+                            source = self._regular_file(name)
+                        except OSError as error:
+                            self._skip(name, explain(error))
+                        else:
+                            self._found.files.setdefault(f"firmware/{name.name}", source)
+
+    def _inspect(self, name: PurePosixPath) -> tuple[Path, elf.Elf] | None:
+        try:
+            source = self._regular_file(name)
+            return source, elf.inspect(source)
+        except (OSError, elf.BadElf) as error:
+            self._skip(name, explain(error))
+            return None
+
+    def _regular_file(self, name: PurePosixPath) -> Path:
+        source = self._root.resolve(str(name))
+        self._found.inputs.add(source)
+        if not source.is_file():
+            raise OSError("it is not a regular file, or a link to none")
+        return source
+
+    def _first(self, names: Iterable[str]) -> PurePosixPath | None:
+        for name in map(PurePosixPath, names):
+            with suppress(OSError):
+                self._found.inputs.add(folder := self._root.resolve(str(name.parent)))
+                if os.path.lexists(folder / name.name):
+                    return name
+        return None
+
+    def _list(self, folder: str) -> list[PurePosixPath]:
+        try:
+            self._found.inputs.add(real := self._root.resolve(folder))
+            return [
+                PurePosixPath(folder.replace("//", "/"), name) for name in sorted(os.listdir(real))
+            ]
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        except OSError as error:
+            self._skip(folder, explain(error))
+            return []
+
+    def _skip(self, name: PurePosixPath | str, reason: str) -> None:
+        self._found.skipped.append(Skipped(str(name), reason))

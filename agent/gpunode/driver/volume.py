@@ -1,75 +1,108 @@
-"""Keeps a volume for the loaded driver's version."""
+"""The loaded driver's volume: where it lies, and whether it needs work. It blocks."""
 
-import asyncio
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import structlog
-from msgspec.structs import replace
 
 from gpunode.conditions import Condition
-from gpunode.config import HostConfig
-from gpunode.driver.assembly import assemble, list_files
-from gpunode.driver.models import Driver
+from gpunode.driver import assembly
+from gpunode.driver.assembly import Contents
 from gpunode.driver.survey import survey
 from gpunode.errors import explain
-from gpunode.gpus.inventory import Inventory
-from gpunode.host.driver_root import DriverRoot, loaded_module_version
-from gpunode.host.tasks import in_thread
-from gpunode.store.revision import Revision
+from gpunode.host import programs
+from gpunode.host.driver_root import DriverRoot
+from gpunode.host.programs import ProgramFailed
 
 log = structlog.get_logger()
 
-_RETRY_SECONDS = 10
+_ESSENTIAL = ("libnvidia-ml.so.1", "libcuda.so.1")
+
+
+@dataclass(frozen=True)
+class Assembled:
+    version: str
+    path: Path
+    contents: Contents = field(default_factory=Contents)
+    conditions: list[Condition] = field(default_factory=list)
 
 
 class DriverVolume:
-    def __init__(
-        self, host: HostConfig, folder: Path, inventory: Inventory, revision: Revision
-    ) -> None:
-        self._host = host
+    def __init__(self, driver_root: Path, folder: Path) -> None:
+        self._root = DriverRoot(driver_root)
         self._folder = folder
-        self._inventory = inventory
-        self._revision = revision
-        self._built = Driver()
-        self.conditions: list[Condition] = []
-        self.assembled = asyncio.Event()
+        self._last: Assembled | None = None
+        self._stamps: dict[str, object] | None = None
 
-    def describe(self) -> Driver:
-        return replace(
-            self._built,
-            version=self._built.version or self._inventory.driver_version,
-            cuda_version=self._inventory.cuda_version,
-            info_file=str(self._inventory.discovery.info_path),
-        )
-
-    async def run(self) -> None:
-        await self._inventory.discovered.wait()
-        while True:
-            seen = self._revision.value
-            await self._converge()
-            self.assembled.set()
-            await self._revision.wait_past(seen, _RETRY_SECONDS)
-
-    async def _converge(self) -> None:
-        version = loaded_module_version(self._host.proc)
-        if version is None and self._inventory.sampled_at:
-            version = self._inventory.driver_version
-        if version is None or (version == self._built.version and not self.conditions):
-            return
-        built, conditions = self._built, []
+    def converge(self, version: str) -> Assembled:
+        """Costs a few dozen stat calls unless the host's files or the volume have changed."""
+        last = self._last
+        if (
+            last
+            and last.version == version
+            and self._stamps
+            and _stamps(self._stamps) == self._stamps
+        ):
+            return last
+        self._stamps = None
         try:
-            built = await in_thread(self._build, version)
+            built = self._build(version)
         except OSError as error:
-            conditions = [Condition("driver_volume_failed", f"cannot assemble {explain(error)}")]
-        if (built, conditions) != (self._built, self.conditions):
-            self._built, self.conditions = built, conditions
-            self._revision.advance()
-            log.info("driver volume assembled", path=built.host_path, files=len(built.files))
+            failure = Condition("driver_volume_failed", f"cannot assemble {explain(error)}")
+            built = Assembled(version, self._folder / version, conditions=[failure])
+        if built != last:
+            facts = {"files": len(built.contents.files), "skipped": len(built.contents.skipped)}
+            log.info("driver volume assembled", path=str(built.path), **facts)
+        self._last = built
+        return built
 
-    def _build(self, version: str) -> Driver:
+    def _build(self, version: str) -> Assembled:
         volume = self._folder / version
-        found = survey(DriverRoot(self._host.driver_root), version)
-        skipped = found.skipped + assemble(volume, found)
-        return Driver(
-            version=version, host_path=str(volume), files=list_files(volume), skipped=skipped
-        )
+        found = survey(self._root, version)
+        stamps = _stamps(map(str, found.inputs))
+        needed = assembly.missing_bytes(volume, found)
+        conditions = _prepare(volume, needed)
+        contents = assembly.assemble(volume, found)
+        contents.skipped[:0] = found.skipped
+        if contents.copy_error:
+            detail = f"cannot copy the driver into {volume}: {contents.copy_error}"
+            conditions.append(Condition("driver_volume_incomplete", detail))
+        if missing := [name for name in _ESSENTIAL if f"lib64/{name}" not in contents.links]:
+            detail = (
+                f"there is no sound {' or '.join(missing)} of version {version}, so containers "
+                "cannot use a GPU; `gpunode driver` lists what was skipped"
+            )
+            conditions.append(Condition("driver_library_missing", detail))
+        if not contents.copy_error:
+            inside = (f"{volume}/{name}" for name in [*contents.files, *contents.links])
+            self._stamps = stamps | _stamps(inside)
+        return Assembled(version, volume, contents, conditions)
+
+
+def _prepare(volume: Path, needed: int) -> list[Condition]:
+    """Debian mounts /run noexec, and it may be small. A tmpfs of the volume's own mends both."""
+    volume.mkdir(parents=True, exist_ok=True)
+    disk = os.statvfs(volume)
+    is_noexec = disk.f_flag & os.ST_NOEXEC
+    is_too_small = needed > disk.f_bavail * disk.f_frsize and not any(volume.iterdir())
+    if is_noexec or is_too_small:
+        try:
+            programs.run("mount", "-t", "tmpfs", "-o", "nosuid,nodev,mode=755", "gpunode", volume)
+        except ProgramFailed as error:
+            if is_noexec:
+                detail = f"{volume} is on a noexec mount, where no library can be loaded ({error})"
+                return [Condition("driver_volume_noexec", detail)]
+    return []
+
+
+def _stamps(paths: Iterable[str]) -> dict[str, object]:
+    stamps: dict[str, object] = {}
+    for path in paths:
+        try:
+            status = os.lstat(path)
+            stamps[path] = status.st_ino, status.st_size, status.st_mtime_ns
+        except OSError:
+            stamps[path] = None
+    return stamps

@@ -62,6 +62,10 @@ class Inventory:
         return self._assessor.report.places
 
     @property
+    def is_answering(self) -> bool:
+        return self._assessor.report.sample is not None
+
+    @property
     def cards(self) -> list[Card]:
         """Those that are not lost, in index order."""
         known = (self.journal.cards.get(gpu.uuid) for gpu in self.gpus)

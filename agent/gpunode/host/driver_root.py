@@ -17,7 +17,7 @@ _LIBRARY_FOLDERS = [
     f"{prefix}/{folder}{vendor}"
     for prefix in ("/usr", "")
     for folder in (*(f"lib/{triplet}" for triplet in _TRIPLETS), "lib64", "lib", "lib32")
-    for vendor in ("", "/nvidia/current", "/nvidia")
+    for vendor in ("", "/nvidia/current", "/nvidia/tesla", "/nvidia")
 ] + ["/"]
 _MAX_LINKS = 40
 

@@ -22,6 +22,7 @@ class BadElf(ValueError):
 @dataclass(frozen=True)
 class Elf:
     bits: int
+    is_shared: bool
     soname: str | None
 
 
@@ -31,10 +32,8 @@ def inspect(path: Path) -> Elf:
         try:
             elf = ELFFile(file)
             segments = list(elf.iter_segments())
-            length = max(
-                elf["e_shoff"] + elf["e_shnum"] * elf["e_shentsize"],
-                *(segment["p_offset"] + segment["p_filesz"] for segment in segments),
-            )
+            loaded = max(segment["p_offset"] + segment["p_filesz"] for segment in segments)
+            length = max(loaded, elf["e_shoff"] + elf["e_shnum"] * elf["e_shentsize"])
             sonames = [
                 tag.soname  # type: ignore[attr-defined]
                 for segment in segments
@@ -42,9 +41,9 @@ def inspect(path: Path) -> Elf:
                 for tag in segment.iter_tags("DT_SONAME")
             ]
         except Exception as error:  # pyelftools raises whatever a damaged file trips it into
-            raise BadElf(f"not a well-formed ELF file ({error})") from error
+            raise BadElf(f"not a well-formed ELF file ({error!s:.100})") from error
     if (size := path.stat().st_size) < length:
         raise BadElf(f"cut short: {size} of {length} bytes")
     if _MACHINES.get(platform.machine(), {}).get(elf.elfclass) != elf["e_machine"]:
         raise BadElf(f"built for {elf['e_machine']}, not for {platform.machine()}")
-    return Elf(elf.elfclass, sonames[0] if sonames else None)
+    return Elf(elf.elfclass, elf["e_type"] == "ET_DYN", sonames[0] if sonames else None)

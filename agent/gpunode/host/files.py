@@ -30,16 +30,28 @@ def replacing(path: Path, mode: int = 0o644, *, durable: bool = True) -> Iterato
         sync_folder(path.parent)
 
 
-def write_if_changed(path: Path, content: bytes, mode: int = 0o644) -> bool:
+def write_if_changed(
+    path: Path, content: bytes, mode: int = 0o644, *, durable: bool = True
+) -> bool:
     """Replaces `path` atomically unless it holds `content` already. Returns whether it did."""
     try:
         if path.read_bytes() == content:
             return False
     except FileNotFoundError:
         path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path, mode) as file:
+    with replacing(path, mode, durable=durable) as file:
         file.write(content)
     return True
+
+
+def replace_link(path: Path, target: str) -> None:
+    """Makes `path` a link to `target`, atomically, unless it is one."""
+    if not path.is_symlink() or str(path.readlink()) != target:
+        path.parent.mkdir(exist_ok=True)
+        temporary = path.with_name(f".{path.name}.tmp")
+        temporary.unlink(missing_ok=True)
+        temporary.symlink_to(target)
+        temporary.replace(path)
 
 
 @contextmanager

@@ -10,13 +10,14 @@ import msgspec
 from msgspec.structs import replace
 
 from gpunode.conditions import Condition
-from gpunode.driver.volume import DriverVolume
+from gpunode.driver.manager import DriverManager
 from gpunode.gpus.inventory import Inventory
 from gpunode.gpus.models import Gpu
 from gpunode.host.files import read_attribute, write_if_changed
 from gpunode.host.pci import Place
 from gpunode.network.nics import Nics
 from gpunode.node import topology
+from gpunode.node.cdi_specs import CdiSpecs
 from gpunode.node.cordons import NODE, Cordons
 from gpunode.node.models import Node, State, Topology
 from gpunode.node.room import free_room
@@ -35,8 +36,9 @@ class LocalNode:
     inventory: Inventory
     cordons: Cordons
     nics: Nics
-    driver: DriverVolume
+    driver: DriverManager
     volumes: Volumes
+    cdi: CdiSpecs
     url: str | None = None
     ready: bool = False
 
@@ -45,7 +47,7 @@ class LocalNode:
         self.state_json = Rendering(self.store.revision, lambda: msgspec.json.encode(self.state()))
 
     async def become_ready(self) -> None:
-        for done in (self.driver.assembled, self.nics.discovered, self.volumes.recovered):
+        for done in (self.cdi.published, self.nics.discovered):
             await done.wait()
         self.ready = True
         self.store.revision.advance()
@@ -60,6 +62,7 @@ class LocalNode:
             *self.store.conditions(),
             *self.inventory.conditions,
             *self.driver.conditions,
+            *self.cdi.conditions,
             *self.nics.conditions,
             *self.volumes.conditions(),
         ]

@@ -1,11 +1,16 @@
-"""What the kernel would show of a simulated machine in /proc and /sys."""
+"""What the kernel would show of a simulated machine in /proc, /sys and /dev."""
 
+import os
 import platform
+import stat
+from pathlib import Path
 
 from gpunode.sim.machine import Card, Machine, Nic
 from gpunode.sim.tree import Link, Tree
 
 _CPUS_PER_NODE = 56
+# Majors 120 to 127 are kept for local use, so a simulated node never opens a real device.
+_GPU_MAJOR, _CAPS_MAJOR = 120, 127
 
 
 def proc_files(machine: Machine, boot_id: str) -> Tree:
@@ -18,7 +23,46 @@ def proc_files(machine: Machine, boot_id: str) -> Tree:
         else f"{platform.machine()} Kernel Module"
     )
     banner = f"NVRM version: NVIDIA UNIX {flavour}  {machine.loaded_module}  Release Build\n"
-    return tree | {"driver/nvidia/version": banner}
+    majors = {"nvidia": _GPU_MAJOR, "nvidia-caps": _CAPS_MAJOR, "nvidia-uvm": machine.uvm_major}
+    devices = "".join(f"{major:3} {name}\n" for name, major in majors.items() if major)
+    return tree | {
+        "driver/nvidia/version": banner,
+        "driver/nvidia-caps/mig-minors": "".join(
+            f"{k} {n}\n" for k, n in _mig_minors(machine).items()
+        ),
+        "devices": f"Character devices:\n  1 mem\n{devices}\nBlock devices:\n  7 loop\n",
+    }
+
+
+def make_nodes(dev: Path, machine: Machine) -> None:
+    """Those that exist after a boot. Where nobody can make nodes, empty files stand in for all."""
+    minors = {f"nvidia{card.minor}": card.minor for card in machine.gpus} | {"nvidiactl": 255}
+    if machine.loaded_module is None:
+        return
+    try:
+        for name, minor in minors.items():
+            if not (dev / name).is_char_device():
+                (dev / name).unlink(missing_ok=True)
+                os.mknod(dev / name, stat.S_IFCHR, os.makedev(_GPU_MAJOR, minor))
+                (dev / name).chmod(0o666)
+    except PermissionError:
+        (dev / "nvidia-caps").mkdir(exist_ok=True)
+        caps = [f"nvidia-caps/nvidia-cap{minor}" for minor in _mig_minors(machine).values()]
+        for name in [*minors, *caps, "nvidia-uvm", "nvidia-uvm-tools"]:
+            (dev / name).touch()
+
+
+def _mig_minors(machine: Machine) -> dict[str, int]:
+    minors = {"config": 1, "monitor": 2}
+    for card in machine.gpus:
+        for device in card.mig:
+            instance = f"gpu{card.minor}/gi{device.gpu_instance}"
+            first = 3 + card.minor * 135 + device.gpu_instance * 9  # the driver's own numbering
+            minors[f"{instance}/access"] = first
+            minors[f"{instance}/ci{device.compute_instance}/access"] = (
+                first + 1 + device.compute_instance
+            )
+    return minors
 
 
 def sys_files(machine: Machine, machine_id: str) -> Tree:

@@ -109,6 +109,7 @@ class Machine(Struct, kw_only=True):
     module: Version | None = None  # the kernel module, where it differs from them
     module_loaded: bool = True
     open_module: bool = True
+    uvm_major: Annotated[int, Meta(ge=121, le=126)] | None = 121  # None: nvidia-uvm is not loaded
     cuda: Release = "12.8"
     gpus: list[Card] = []
     nics: list[Nic] = []

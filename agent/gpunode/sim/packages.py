@@ -1,5 +1,6 @@
 """The files that a distribution's driver packages install, laid out as on Ubuntu."""
 
+import json
 import platform
 from pathlib import Path
 
@@ -33,7 +34,7 @@ _ALSO_32_BIT = ("libnvidia-ml", "libcuda", "libnvidia-glcore", "libGLX_nvidia")
 _FOLDERS = {64: f"usr/lib/{platform.machine()}-linux-gnu", 32: "usr/lib/i386-linux-gnu"}
 
 
-def driver_files(version: str | None, simulator: Path) -> Tree:
+def driver_files(version: str | None, simulator: Path, firmware: bytes) -> Tree:
     tree: Tree = {"usr/lib": None, "lib": Link("usr/lib")}
     if version is None:
         return tree
@@ -50,5 +51,17 @@ def driver_files(version: str | None, simulator: Path) -> Tree:
             "libnvidia-ml.so", version, simulator
         ),
         "usr/bin/nvidia-smi": Program(binaries.built("nvidia-smi")),
+        f"{_FOLDERS[64]}/libnvidia-ml.so": Link("libnvidia-ml.so.1"),
+        f"{_FOLDERS[64]}/libnvidia-egl-gbm.so.1.1.2": binaries.empty_library(
+            "libnvidia-egl-gbm.so.1"
+        ),
+        f"usr/lib/firmware/nvidia/{version}/gsp_sim.bin": firmware,
+        "etc/OpenCL/vendors/nvidia.icd": "libnvidia-opencl.so.1\n",
+        "usr/share/glvnd/egl_vendor.d/10_nvidia.json": _vendor_file("libEGL_nvidia.so.0"),
+        "usr/share/vulkan/icd.d/nvidia_icd.json": _vendor_file("libGLX_nvidia.so.0"),
         "etc/ld.so.cache": binaries.loader_cache(cache),
     }
+
+
+def _vendor_file(library: str) -> str:
+    return json.dumps({"file_format_version": "1.0.0", "ICD": {"library_path": library}})

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from gpunode.config import HostConfig
 from gpunode.errors import NotFound
@@ -42,7 +43,7 @@ class Simulator:
 
     def profile(self) -> Machine:
         self._require_installed()
-        return msgspec.json.decode(self._profile_file.read_bytes(), type=Machine)
+        return self._read(self._profile_file)
 
     def uuid(self, card: Card) -> str:
         return answers.card_uuid(card, str(self.folder))
@@ -68,7 +69,7 @@ class Simulator:
 
     def machine(self) -> Machine:
         self._require_installed()
-        return msgspec.json.decode(self._machine_file.read_bytes(), type=Machine)
+        return self._read(self._machine_file)
 
     @contextmanager
     def changing(self) -> Iterator[Machine]:
@@ -82,11 +83,22 @@ class Simulator:
         machine_id = str(uuid.uuid5(uuid.NAMESPACE_OID, self._profile_file.read_text()))
         for card in machine.gpus:
             card.energy_at = card.energy_at or int(time.time())
-        write_tree(self.host.driver_root, packages.driver_files(machine.driver, self.folder))
+        # A container cannot reach the live answers, so the firmware holds those of a well machine.
+        well = replace(
+            self._read(self._profile_file), driver=machine.driver, module=None, module_loaded=True
+        )
+        firmware = answers.render(well, seed=str(self.folder))
+        write_tree(
+            self.host.driver_root, packages.driver_files(machine.driver, self.folder, firmware)
+        )
+        kernel.make_nodes(self.host.dev, machine)
         write_tree(self.host.proc, kernel.proc_files(machine, f"{machine_id}-{machine.boots}"))
         write_tree(self.host.sys, kernel.sys_files(machine, machine_id))
         write_if_changed(self._machine_file, msgspec.json.encode(machine))
         write_if_changed(self.folder / "answers", answers.render(machine, seed=str(self.folder)))
+
+    def _read(self, path: Path) -> Machine:
+        return msgspec.json.decode(path.read_bytes(), type=Machine)
 
     def _require_installed(self) -> None:
         if not self._machine_file.exists():

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpunode.host.files import replacing
+from gpunode.host.files import replace_link, replacing
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ def write_tree(folder: Path, tree: Tree) -> None:
         if entry is None:
             path.mkdir(exist_ok=True)
         elif isinstance(entry, Link):
-            _write_link(path, entry.target)
+            replace_link(path, entry.target)
         elif isinstance(entry, Program):
             _write_file(path, entry.content, 0o755)
         else:
@@ -42,12 +42,6 @@ def write_tree(folder: Path, tree: Tree) -> None:
                 path.rmdir()
             else:
                 path.unlink()
-
-
-def _write_link(path: Path, target: str) -> None:
-    if not path.is_symlink() or str(path.readlink()) != target:
-        path.unlink(missing_ok=True)
-        path.symlink_to(target)
 
 
 def _write_file(path: Path, content: bytes, mode: int) -> None:

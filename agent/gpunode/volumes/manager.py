@@ -64,6 +64,10 @@ class Volumes:
         self._store.require_readable()
         return [self._describe(self._records[volume_id]) for volume_id in sorted(self._records)]
 
+    def usable_paths(self) -> dict[str, str]:
+        """By id, the folder of each volume that a job can use now."""
+        return {r.id: str(backend_of(r).data_path) for r in self._converger.attached_records()}
+
     async def get(self, volume_id: str) -> Volume:
         if self._converger.is_attached(record := self._require(volume_id)):
             await self._usage.refresh(record)

@@ -12,11 +12,12 @@ from gpunode.gpus.nvml.telemetry import read_telemetry
 from gpunode.gpus.sample import Card
 
 _NO_INSTANCE = 0xFFFFFFFF
-_BRANDS = {
-    value: name.removeprefix("NVML_BRAND_").replace("_", "").lower()
-    for name, value in vars(pynvml).items()
-    if name.startswith("NVML_BRAND_")
-}
+# By NVML's number, spelt as images spell them in NVIDIA_REQUIRE_CUDA.
+_BRAND_NAMES = (
+    "unknown quadro tesla nvs grid geforce titan vapps vpc vcs vws cloudgaming quadrortx nvidiartx "
+    "nvidia geforcertx titanrtx"
+)
+_BRANDS = dict(enumerate(_BRAND_NAMES.split()))
 
 
 def read_card(handle: Handle, index: int, profiler: Profiler) -> Card:

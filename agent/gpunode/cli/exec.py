@@ -1,0 +1,39 @@
+"""`gpunode exec`."""
+
+import os
+import signal
+from typing import Annotated
+
+import typer
+
+from gpunode.cli.connection import with_client
+from gpunode.client import Client
+from gpunode.errors import Invalid, Unavailable
+
+
+@with_client
+async def exec_command(
+    client: Client, command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")]
+) -> None:
+    """Run a host program against the driver volume, whatever packages are installed now."""
+    if not isinstance(client.address, os.PathLike):
+        raise Invalid("exec runs on the node itself; leave out --url and GPUNODE_URL")
+    volume = (await client.driver()).host_path
+    if volume is None:
+        raise Unavailable("there is no driver volume; `gpunode status` says why")
+    env = os.environ | {
+        "PATH": _ahead_of("PATH", f"{volume}/bin"),
+        "LD_LIBRARY_PATH": _ahead_of("LD_LIBRARY_PATH", f"{volume}/lib64", f"{volume}/lib"),
+    }
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    try:
+        os.execvpe(command[0], command, env)
+    except OSError as error:
+        typer.echo(f"gpunode: cannot run {command[0]}: {error.strerror}", err=True)
+        raise typer.Exit(127 if isinstance(error, FileNotFoundError) else 126) from None
+
+
+def _ahead_of(variable: str, *folders: str) -> str:
+    inherited = os.environ.get(variable, os.defpath if variable == "PATH" else "")
+    return ":".join([*folders, *filter(None, inherited.split(":"))])

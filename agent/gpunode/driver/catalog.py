@@ -1,0 +1,111 @@
+"""Everything of the driver that a container can be given, and where it goes. It is pure."""
+
+import platform
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpunode.driver import vendor_files
+from gpunode.driver.device_nodes import CONTROL, MODESET, UVM, Nodes
+from gpunode.driver.models import CONTAINER_PATH, DeviceNode, Mount
+from gpunode.driver.volume import Assembled
+from gpunode.gpus.sample import Card
+
+CAPABILITIES = ("compute", "compat32", "graphics", "utility", "video", "display", "ngx")
+SOCKETS = ("/run/nvidia-persistenced/socket", "/run/nvidia-fabricmanager/socket")
+# Keeps an NVIDIA runtime that is installed too from adding the GPUs that the image asks for.
+ENV = {"NVIDIA_VISIBLE_DEVICES": "void"}
+
+_READ_ONLY = ["ro", "nosuid", "nodev", "bind"]
+# Where a loader looks with no ld.so.cache and no search path. Debian, Ubuntu and Arch search
+# /usr/lib, and RHEL and SUSE only /usr/lib64.
+_LOADER_FOLDERS = {
+    "lib64": ("/usr/lib", "/usr/lib64"),
+    "lib": ("/usr/lib/i386-linux-gnu",),
+    "bin": ("/usr/bin",),
+}
+_GBM_FOLDERS = (f"/usr/lib/{platform.machine()}-linux-gnu", "/usr/lib64")
+
+
+@dataclass(frozen=True)
+class Device:
+    """A whole card, or a MIG device of `card`."""
+
+    name: str  # its index, or GPU:MIG
+    uuid: str
+    card: Card
+
+
+@dataclass(frozen=True, kw_only=True)
+class Catalog:
+    volume: Assembled
+    cuda_version: str | None
+    cards: Sequence[Card]
+    dev: Path
+    nodes: Nodes
+    sockets: dict[str, Path]  # by path in the container
+
+    def devices(self) -> list[Device]:
+        """A card in MIG mode is not offered whole."""
+        found = []
+        for card in self.cards:
+            if card.mig_enabled:
+                found += [Device(f"{card.index}:{d.index}", d.uuid, card) for d in card.mig_devices]
+            else:
+                found.append(Device(str(card.index), card.uuid, card))
+        return [device for device in found if device.uuid in self.nodes.by_uuid]
+
+    def shared_nodes(self, capabilities: Collection[str]) -> list[DeviceNode]:
+        wanted = [CONTROL]
+        wanted += UVM if _any_of(capabilities, "compute", "video", "ngx") else []
+        wanted += [MODESET] if _any_of(capabilities, "graphics", "display") else []
+        return [self._node(name) for name in self.nodes.shared if name in wanted]
+
+    def nodes_of(
+        self, devices: Sequence[Device], capabilities: Collection[str]
+    ) -> list[DeviceNode]:
+        names = dict.fromkeys(
+            name for device in devices for name in self.nodes.by_uuid[device.uuid]
+        )
+        can_draw = _any_of(capabilities, "graphics", "display")
+        return [self._node(name) for name in names if can_draw or not name.startswith("dri/")]
+
+    def mounts(self, capabilities: Collection[str]) -> list[Mount]:
+        """The volume, and the files that are looked for at fixed places."""
+        mounts = [Mount(str(self.volume.path), CONTAINER_PATH, _READ_ONLY)]
+        for name in self.volume.contents.files:
+            folder, _, rest = name.partition("/")
+            needs = ("compute",) if name == vendor_files.OPENCL else ("graphics", "display")
+            if folder == "firmware":
+                mounts.append(
+                    self._file(name, f"/lib/firmware/nvidia/{self.volume.version}/{rest}")
+                )
+            elif folder in ("etc", "share") and _any_of(capabilities, *needs):
+                mounts.append(self._file(name, f"/{name}" if folder == "etc" else f"/usr/{name}"))
+        if _any_of(capabilities, "utility", "compute"):
+            writable = ["nosuid", "nodev", "noexec", "bind"]
+            mounts += [Mount(str(path), name, writable) for name, path in self.sockets.items()]
+        return mounts
+
+    def loader_mounts(self) -> list[Mount]:
+        """Each library and program where it is found with the image's own search paths."""
+        contents = self.volume.contents
+        mounts = []
+        for name, file in sorted(
+            ({name: name for name in contents.files} | contents.links).items()
+        ):
+            folder, _, rest = name.partition("/")
+            is_gbm = name.startswith("lib64/gbm/")
+            for place in _GBM_FOLDERS if is_gbm else _LOADER_FOLDERS.get(folder, ()):
+                mounts.append(self._file(file, f"{place}/{rest}"))
+        return mounts
+
+    def _file(self, name: str, container_path: str) -> Mount:
+        return Mount(f"{self.volume.path}/{name}", container_path, _READ_ONLY)
+
+    def _node(self, name: str) -> DeviceNode:
+        return DeviceNode(f"{self.dev}/{name}", f"/dev/{name}")
+
+
+def _any_of(capabilities: Collection[str], *names: str) -> bool:
+    return any(name in capabilities for name in names)

@@ -1,0 +1,58 @@
+"""CDI specs. They use version 0.5.0, the newest that podman 4 reads, and no hooks."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import msgspec
+
+from gpunode.driver.catalog import CAPABILITIES, ENV, Catalog
+from gpunode.driver.models import DeviceNode, Mount
+
+
+@dataclass(frozen=True, kw_only=True)
+class Edits:
+    """`env` replaces the image's values, so it never holds a search path."""
+
+    env: Mapping[str, str] | None = None
+    nodes: Sequence[DeviceNode] = ()
+    mounts: Sequence[Mount] = ()
+
+
+def render(kind: str, devices: Mapping[str, Edits], shared: Edits | None = None) -> bytes | None:
+    """None if there is no device, since a spec must have one."""
+    if not devices:
+        return None
+    spec = {
+        "cdiVersion": "0.5.0",
+        "kind": kind,
+        "devices": [{"name": name, "containerEdits": _edits(e)} for name, e in devices.items()],
+    }
+    return msgspec.json.encode(spec | ({"containerEdits": _edits(shared)} if shared else {}))
+
+
+def gpu_spec(kind: str, catalog: Catalog) -> bytes | None:
+    devices = catalog.devices()
+    chosen = {name: [device] for device in devices for name in (device.name, device.uuid)}
+    chosen |= {"all": devices} if devices else {}
+    return render(
+        kind,
+        {name: Edits(nodes=catalog.nodes_of(some, CAPABILITIES)) for name, some in chosen.items()},
+        Edits(
+            env=ENV,
+            nodes=catalog.shared_nodes(CAPABILITIES),
+            mounts=catalog.mounts(CAPABILITIES) + catalog.loader_mounts(),
+        ),
+    )
+
+
+def _edits(edits: Edits) -> dict[str, object]:
+    fields = {
+        "env": [f"{name}={value}" for name, value in (edits.env or {}).items()],
+        # By path alone: an engine believes a stated major, and uvm's changes from boot to boot.
+        "deviceNodes": [{"path": n.container_path, "hostPath": n.host_path} for n in edits.nodes],
+        "mounts": [
+            {"hostPath": m.host_path, "containerPath": m.container_path, "options": m.options}
+            for m in edits.mounts
+        ],
+    }
+    return {name: value for name, value in fields.items() if value}

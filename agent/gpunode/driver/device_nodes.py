@@ -1,0 +1,160 @@
+"""Finds the device nodes of each card, and makes those that are missing. It blocks.
+
+The driver's own tools make them on first use, which for a container is too late.
+"""
+
+import os
+import stat
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gpunode.conditions import Condition
+from gpunode.config import HostConfig
+from gpunode.errors import explain
+from gpunode.gpus.sample import Card
+from gpunode.host import programs
+from gpunode.host.files import read_attribute, replace_link
+from gpunode.host.programs import ProgramFailed
+
+CONTROL = "nvidiactl"
+UVM = ("nvidia-uvm", "nvidia-uvm-tools")
+MODESET = "nvidia-modeset"
+
+
+@dataclass(frozen=True)
+class Nodes:
+    """Only nodes that exist, by their names below /dev."""
+
+    shared: list[str] = field(default_factory=list)
+    by_uuid: dict[str, list[str]] = field(default_factory=dict)  # of cards and of MIG devices
+    conditions: list[Condition] = field(default_factory=list)
+
+
+def provide_nodes(host: HostConfig, cards: Sequence[Card]) -> Nodes:
+    if not cards:
+        return Nodes()
+    maker = _Maker(host)
+    maker.load_uvm()
+    shared = [
+        *maker.node(CONTROL, "nvidia", 255),
+        *maker.node(UVM[0], "nvidia-uvm", 0),
+        *maker.node(UVM[1], "nvidia-uvm", 1),
+        *maker.existing(MODESET),
+    ]
+    capabilities = _mig_minors(host) if any(card.mig_devices for card in cards) else {}
+    by_uuid = {}
+    for card in cards:
+        if card.minor is None or not (
+            own := maker.node(f"nvidia{card.minor}", "nvidia", card.minor)
+        ):
+            continue
+        by_uuid[card.uuid] = own + [
+            node for name in _drm_names(host, card) for node in maker.existing(f"dri/{name}")
+        ]
+        for device in card.mig_devices:
+            instance = f"gpu{card.minor}/gi{device.gpu_instance}"
+            keys = (f"{instance}/access", f"{instance}/ci{device.compute_instance}/access")
+            minors = [capabilities[key] for key in keys if key in capabilities]
+            caps = [
+                n
+                for m in minors
+                for n in maker.node(f"nvidia-caps/nvidia-cap{m}", "nvidia-caps", m)
+            ]
+            if len(caps) == len(keys):
+                by_uuid[device.uuid] = own + caps
+    return Nodes(shared, by_uuid, maker.conditions())
+
+
+class _Maker:
+    def __init__(self, host: HostConfig) -> None:
+        self._host = host
+        self._majors = _majors(host)
+        self._is_root = os.geteuid() == 0
+        self._uvm_failure: str | None = None
+        self._missing: dict[str, str] = {}
+
+    def load_uvm(self) -> None:
+        """Only where the nodes would be the running kernel's own."""
+        if "nvidia-uvm" in self._majors or "nvidia" not in self._majors:
+            return
+        if not self._is_root or self._host.dev != Path("/dev"):
+            self._uvm_failure = "run `modprobe nvidia-uvm` on the host"
+            return
+        try:
+            programs.run("modprobe", "nvidia-uvm", deadline=30)
+        except ProgramFailed as error:
+            self._uvm_failure = str(error)
+        self._majors = _majors(self._host)
+
+    def node(self, name: str, driver: str, minor: int) -> list[str]:
+        """`[name]` if the node exists afterwards."""
+        path, cause = self._host.dev / name, "only root can make it"
+        if self._is_root and driver in self._majors:
+            try:
+                _make_node(path, os.makedev(self._majors[driver], minor))
+            except OSError as error:
+                cause = explain(error)
+        if not (found := self.existing(name)) and driver in self._majors:
+            self._missing[str(path)] = cause
+        return found
+
+    def existing(self, name: str) -> list[str]:
+        try:
+            status = (self._host.dev / name).stat()
+        except OSError:
+            return []
+        if self._is_root and stat.S_ISCHR(status.st_mode):
+            # systemd rebuilds a container's device rules from these links at each daemon-reload.
+            link = self._host.dev / f"char/{os.major(status.st_rdev)}:{os.minor(status.st_rdev)}"
+            try:
+                replace_link(link, f"../{name}")
+            except OSError as error:
+                self._missing[str(link)] = explain(error)
+        return [name]
+
+    def conditions(self) -> list[Condition]:
+        found = []
+        if self._uvm_failure:
+            detail = f"without nvidia-uvm, CUDA cannot start in a container: {self._uvm_failure}"
+            found.append(Condition("uvm_not_loaded", detail))
+        if self._missing:
+            cause = next(iter(self._missing.values()))
+            found.append(Condition("device_node_missing", f"{', '.join(self._missing)}: {cause}"))
+        return found
+
+
+def _make_node(path: Path, number: int) -> None:
+    """A node with another number is left from an earlier load, when the major was different."""
+    if path.exists() and (not path.is_char_device() or path.stat().st_rdev == number):
+        return
+    path.parent.mkdir(exist_ok=True)
+    temporary = path.with_name(f".{path.name}.tmp")
+    temporary.unlink(missing_ok=True)
+    os.mknod(temporary, stat.S_IFCHR, number)
+    temporary.chmod(0o444 if path.parent.name == "nvidia-caps" else 0o666)  # the driver's defaults
+    temporary.replace(path)
+
+
+def _majors(host: HostConfig) -> dict[str, int]:
+    characters = (read_attribute(host.proc / "devices") or "").partition("Block devices")[0]
+    majors = {name: int(number) for number, name in _pairs(characters) if number.isdecimal()}
+    if "nvidia-frontend" in majors:  # the closed module's name before driver 550
+        majors.setdefault("nvidia", majors["nvidia-frontend"])
+    return majors
+
+
+def _mig_minors(host: HostConfig) -> dict[str, int]:
+    table = read_attribute(host.proc / "driver/nvidia-caps/mig-minors") or ""
+    return {key: int(number) for key, number in _pairs(table) if number.isdecimal()}
+
+
+def _drm_names(host: HostConfig, card: Card) -> list[str]:
+    try:
+        return sorted(os.listdir(f"{host.sys}/bus/pci/devices/{card.pci_bus_id}/drm"))
+    except OSError:
+        return []
+
+
+def _pairs(table: str) -> list[list[str]]:
+    return [words for words in map(str.split, table.splitlines()) if len(words) == 2]

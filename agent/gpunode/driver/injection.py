@@ -1,0 +1,152 @@
+"""What a container needs for its image to use the GPUs. A pure function of the request."""
+
+from collections.abc import Mapping, Sequence
+
+from gpunode import strict
+from gpunode.driver import requirements
+from gpunode.driver.catalog import CAPABILITIES, ENV, Catalog, Device
+from gpunode.driver.models import CONTAINER_PATH, CompatRequest, Injection, InjectionRequest
+from gpunode.driver.requirements import parse_version
+from gpunode.errors import Invalid, Unavailable
+
+_LABEL = "com.nvidia.volumes.needed"
+_DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_LIBRARIES = [f"{CONTAINER_PATH}/lib", f"{CONTAINER_PATH}/lib64"]
+_COMPAT = "/usr/local/cuda/compat"
+
+
+def inject(request: InjectionRequest, catalog: Catalog | None) -> Injection:
+    env = _parse_env(request.env)
+    names = _wanted_devices(request, env)
+    if names is None:
+        return Injection(inject=False)
+    if catalog is None:
+        raise Unavailable("there is no driver volume; the node's conditions say why")
+    devices = _select(names, catalog)
+    capabilities = _capabilities(env)
+    _check_requirements(env, devices, catalog)
+    mounts = catalog.mounts(capabilities)
+    if request.keep_paths:
+        mounts, paths = mounts + catalog.loader_mounts(), {}
+    else:
+        paths = _search_paths(env, _prefers_compat(request.compat, catalog.volume.version))
+    return Injection(
+        inject=True,
+        env=paths | ENV,
+        mounts=mounts,
+        devices=catalog.shared_nodes(capabilities) + catalog.nodes_of(devices, capabilities),
+        gpus=[device.uuid for device in devices],
+        capabilities=capabilities,
+    )
+
+
+def _parse_env(entries: Sequence[str]) -> dict[str, str]:
+    """Of two values for one name the last counts, as it does in container engines."""
+    for number, entry in enumerate(entries):
+        if "=" not in entry:
+            raise Invalid(f"env[{number}] is not NAME=value")
+    return {name: value for name, _, value in (entry.partition("=") for entry in entries)}
+
+
+def _is_legacy(env: Mapping[str, str]) -> bool:
+    return bool(env.get("CUDA_VERSION")) and not env.get("NVIDIA_REQUIRE_CUDA")
+
+
+def _wanted_devices(request: InjectionRequest, env: Mapping[str, str]) -> list[str] | None:
+    """None for no injection at all, and an empty list for the driver without a GPU."""
+    if request.gpus:
+        return [str(name) for name in request.gpus]
+    if (visible := env.get("NVIDIA_VISIBLE_DEVICES")) is not None:
+        names = _items(visible, ",")
+        if not names or "void" in names:
+            return None
+    elif _is_legacy(env):
+        names = ["all"]
+    elif _LABEL in request.labels:
+        names = []
+    else:
+        return None
+    return names if request.gpus is None else []
+
+
+def _select(names: Sequence[str], catalog: Catalog) -> list[Device]:
+    offered = catalog.devices()
+    known = {name: [device] for device in offered for name in (device.name, device.uuid)}
+    known |= {"all": offered, "none": []}
+    for name in names:
+        if name not in known:
+            is_split = any(c.mig_enabled and name in (c.uuid, str(c.index)) for c in catalog.cards)
+            problem = "is in MIG mode" if is_split else "is not on this node"
+            choices = ", ".join(["all", "none", *(device.name for device in offered)])
+            raise Invalid(f"GPU {name!r:.80} {problem}; choose from {choices}, or give a UUID")
+    return list({device.uuid: device for name in names for device in known[name]}.values())
+
+
+def _capabilities(env: Mapping[str, str]) -> list[str]:
+    default = "all" if _is_legacy(env) else ""
+    names = _items(env.get("NVIDIA_DRIVER_CAPABILITIES", default), ",") or ["utility", "compute"]
+    for name in names:
+        if name not in (*CAPABILITIES, "all"):
+            hint = strict.suggest(name, CAPABILITIES)
+            raise Invalid(f"NVIDIA_DRIVER_CAPABILITIES: {name!r:.40} is not known; {hint}")
+    return [name for name in CAPABILITIES if name in names or "all" in names]
+
+
+def _check_requirements(
+    env: Mapping[str, str], devices: Sequence[Device], catalog: Catalog
+) -> None:
+    if env.get("NVIDIA_DISABLE_REQUIRE", "").lower() in ("1", "t", "true"):
+        return
+    expressions = {
+        name: value
+        for name, value in env.items()
+        if name.startswith("NVIDIA_REQUIRE_") and not name.startswith("NVIDIA_REQUIRE_JETPACK")
+    }
+    if _is_legacy(env):
+        expressions["CUDA_VERSION"] = "cuda>=" + ".".join(env["CUDA_VERSION"].split(".")[:2])
+    if expressions and catalog.cuda_version is None:
+        raise Unavailable(
+            "the image has requirements, and the driver has not told its CUDA version"
+        )
+    node = {"cuda": catalog.cuda_version, "driver": catalog.volume.version}
+    cards = [{"arch": d.card.compute_capability, "brand": d.card.brand} for d in devices]
+    for name, expression in expressions.items():
+        for card in cards or [{}]:
+            requirements.require(name, expression, node | card)
+
+
+def _prefers_compat(compat: CompatRequest | None, host_version: str) -> bool:
+    if compat is None:
+        return False
+    theirs, ours = parse_version(compat.version), parse_version(host_version)
+    if compat.drivers is None:
+        return theirs[:1] > ours[:1]
+    return ours[0] in compat.drivers and theirs > ours
+
+
+def _search_paths(env: Mapping[str, str], prefers_compat: bool) -> dict[str, str]:
+    programs = _items(env.get("PATH", ""), ":") or _items(_DEFAULT_PATH, ":")
+    libraries = _items(env.get("LD_LIBRARY_PATH", ""), ":")
+    if prefers_compat:
+        libraries = [_COMPAT] + [folder for folder in libraries if folder != _COMPAT]
+        split = len(libraries)
+    else:
+        # An image that lists its compat folder must still meet the host's libcuda first.
+        is_compat = [
+            folder.startswith("/usr/local/cuda") and "/compat" in folder for folder in libraries
+        ]
+        split = [*is_compat, True].index(True)
+    before, after = libraries[:split], [f for f in libraries[split:] if f not in _LIBRARIES]
+    return {
+        "PATH": ":".join(_with_missing(programs, [f"{CONTAINER_PATH}/bin"])),
+        "LD_LIBRARY_PATH": ":".join(_with_missing(before, _LIBRARIES) + after),
+    }
+
+
+def _with_missing(folders: list[str], needed: list[str]) -> list[str]:
+    present = {folder.rstrip("/") for folder in folders}
+    return folders + [folder for folder in needed if folder not in present]
+
+
+def _items(text: str, separator: str) -> list[str]:
+    return [item.strip() for item in text.split(separator) if item.strip()]

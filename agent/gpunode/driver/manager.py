@@ -1,0 +1,91 @@
+"""Keeps the driver's catalog current: its volume, its device nodes and its sockets."""
+
+import asyncio
+from contextlib import suppress
+from pathlib import Path
+
+from gpunode.conditions import Condition
+from gpunode.config import Config
+from gpunode.driver.catalog import SOCKETS, Catalog
+from gpunode.driver.device_nodes import provide_nodes
+from gpunode.driver.models import Driver
+from gpunode.driver.volume import DriverVolume
+from gpunode.gpus.inventory import Inventory
+from gpunode.gpus.sample import Card
+from gpunode.host.driver_root import DriverRoot, loaded_module_version
+from gpunode.host.tasks import in_thread
+from gpunode.store.revision import Revision
+
+_PAUSE_SECONDS = 0.05  # a burst of changes elsewhere in the node costs one look
+
+
+class DriverManager:
+    def __init__(
+        self, config: Config, folder: Path, inventory: Inventory, revision: Revision
+    ) -> None:
+        self._host = config.host
+        self._interval = config.gpus.interval
+        self._inventory = inventory
+        self._revision = revision
+        self._volume = DriverVolume(config.host.driver_root, folder)
+        self.catalog: Catalog | None = None
+        self.assembled = asyncio.Event()
+
+    def reconfigure(self, config: Config) -> None:
+        self._interval = config.gpus.interval
+
+    @property
+    def conditions(self) -> list[Condition]:
+        return (
+            self.catalog.volume.conditions + self.catalog.nodes.conditions if self.catalog else []
+        )
+
+    def describe(self) -> Driver:
+        volume = self.catalog and self.catalog.volume
+        return Driver(
+            version=volume.version if volume else self._inventory.driver_version,
+            cuda_version=self._inventory.cuda_version,
+            host_path=str(volume.path) if volume else None,
+            files=sorted([*volume.contents.files, *volume.contents.links]) if volume else [],
+            skipped=volume.contents.skipped if volume else [],
+            info_file=str(self._inventory.discovery.info_path),
+        )
+
+    async def run(self) -> None:
+        await self._inventory.discovered.wait()
+        while True:
+            seen = self._revision.value
+            # Minors change at a reboot, so only cards that were sampled in this boot will do.
+            cards = [card.without_readings() for card in self._inventory.cards if card.telemetry]
+            catalog = await in_thread(self._look, cards)
+            if catalog != self.catalog:
+                self.catalog = catalog
+                self._revision.advance()
+            self.assembled.set()
+            await asyncio.sleep(_PAUSE_SECONDS)
+            await self._revision.wait_past(seen, self._interval)
+
+    def _look(self, cards: list[Card]) -> Catalog | None:
+        """Blocks."""
+        version = loaded_module_version(self._host.proc)
+        if version is None and self._inventory.is_answering:  # /proc may be hidden from us
+            version = self._inventory.driver_version
+        if version is None:
+            return None
+        return Catalog(
+            volume=self._volume.converge(version),
+            cuda_version=self._inventory.cuda_version,
+            cards=cards,
+            dev=self._host.dev,
+            nodes=provide_nodes(self._host, cards),
+            sockets=self._find_sockets(),
+        )
+
+    def _find_sockets(self) -> dict[str, Path]:
+        root, found = DriverRoot(self._host.driver_root), {}
+        for name in SOCKETS:
+            for place in (f"/var{name}", name):
+                with suppress(OSError):
+                    if (path := root.resolve(place)).exists():
+                        found[name] = path
+        return found

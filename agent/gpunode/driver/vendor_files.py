@@ -1,0 +1,53 @@
+"""The files through which the EGL, Vulkan and OpenCL loaders find the driver."""
+
+import json
+import platform
+from pathlib import Path, PurePosixPath
+
+# Each file's path in the volume. In a container, share/ is /usr/share and etc/ is /etc.
+OPENCL = "etc/OpenCL/vendors/nvidia.icd"
+_FILES = (
+    OPENCL,
+    "etc/vulkan/icd.d/nvidia_icd.json",
+    "etc/vulkan/implicit_layer.d/nvidia_layers.json",
+    "share/glvnd/egl_vendor.d/10_nvidia.json",
+    "share/egl/egl_external_platform.d/09_nvidia_wayland2.json",
+    "share/egl/egl_external_platform.d/10_nvidia_wayland.json",
+    "share/egl/egl_external_platform.d/15_nvidia_gbm.json",
+    "share/egl/egl_external_platform.d/20_nvidia_xcb.json",
+    "share/egl/egl_external_platform.d/20_nvidia_xlib.json",
+    "share/nvidia/nvoptix.bin",
+)
+
+
+def sources() -> dict[str, list[str]]:
+    """Where a host may keep each file."""
+    found = {}
+    for inside in _FILES:
+        name = inside.partition("/")[2]
+        names = dict.fromkeys([name, name.replace(".json", f".{platform.machine()}.json")])
+        bases = ("/etc", "/usr/local/share", "/usr/share")
+        found[inside] = [f"{base}/{name}" for base in bases for name in names]
+    return found
+
+
+def load(source: Path, inside: str) -> Path | bytes:
+    """RHEL names the library by its path on the host, which becomes its bare name here."""
+    if inside == OPENCL:
+        return f"{_bare(source.read_text().strip())}\n".encode()
+    if not inside.endswith(".json"):
+        return source
+    try:
+        document = json.loads(source.read_bytes(), object_hook=_with_bare_library)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"it is not valid JSON ({error})") from None
+    return json.dumps(document, indent=4).encode() + b"\n"
+
+
+def _with_bare_library(entry: dict[str, object]) -> dict[str, object]:
+    library = entry.get("library_path")
+    return entry | {"library_path": _bare(library)} if isinstance(library, str) else entry
+
+
+def _bare(library: str) -> str:
+    return PurePosixPath(library).name
