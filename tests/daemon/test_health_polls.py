@@ -30,6 +30,8 @@ def set_card(agent, index, **readings):
     [
         ({"recovery_action": 1}, "failed", "reset", "recovery_action"),
         ({"recovery_action": 2}, "failed", "reboot", "recovery_action"),
+        ({"faults": {"PowerUsage": "reset_required"}}, "failed", "reset", "recovery_action"),
+        ({"faults": {"PowerUsage": "gpu_is_lost"}}, "failed", "reboot", "lost"),
         ({"ecc_uncorrected": 1}, "failed", "reset", "ecc_uncorrected"),
         ({"row_remap_failed": True}, "failed", "replace", "row_remap_failed"),
         ({"row_remap_pending": True}, "degraded", "reset", "row_remap_pending"),
@@ -102,6 +104,23 @@ def test_a_card_that_answers_unknown_to_everything_is_lost(node):
     everything = dict.fromkeys(("MemoryInfo", "MemoryInfo_v2", "PowerUsage"), "unknown")
     set_card(node, 5, faults=everything)
     until(lambda: node.health(5) == ("failed", "reboot", ["lost"]))
+
+
+def test_a_failure_stands_while_its_query_fails_or_the_driver_is_released(agents):
+    agent = agents.make()
+    agent.sim.install(load_profile("h100x8"))
+    set_card(agent, 0, row_remap_failed=True)
+    set_card(agent, 1, nvlinks_down=18)
+    assert agent.start().health(1) == ("degraded", "reset", ["nvlink_down"])
+    set_card(agent, 0, faults={"RemappedRows": "timeout"})
+    until(lambda: agent.gpus()[0]["telemetry"]["row_remap_failed"] is None)
+    assert agent.health(0) == ("failed", "replace", ["row_remap_failed"])
+
+    agent.reload(gpus={"deadline": 600})
+    faults.break_driver(agent.sim, "hang")
+    until(lambda: agent.metric("gpunode_sample_age_seconds")[0] > 0.2)
+    assert agent.admin.put("/v1/driver/release", {"seconds": 600}).status == 200
+    until(lambda: agent.health(0) == ("failed", "replace", ["row_remap_failed", "driver_released"]))
 
 
 def test_mig_devices_have_their_own_memory_and_follow_the_layout(agents):

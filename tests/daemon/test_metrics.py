@@ -61,6 +61,9 @@ def test_dcgm_names_carry_dcgms_units_and_labels(agents):
     for name, value in expected.items():
         until(lambda: agent.metric(f"DCGM_FI_{name}", **labels) == [value])
     assert agent.metric("DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION", **labels)[0] >= 10**9
+    faults.lose(agent.sim, 2)
+    until(lambda: agent.health(2)[2] == ["lost", "xid_79"])
+    assert agent.metric("DCGM_FI_DEV_XID_ERRORS", gpu="2") == [79]
     instance = {"gpu": "0", "GPU_I_PROFILE": "1g.10gb", "GPU_I_ID": "2"}
     until(lambda: agent.metric("DCGM_FI_DEV_FB_FREE", **instance) == [9920])
 

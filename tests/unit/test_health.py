@@ -51,6 +51,7 @@ def standing(journal):
             Fault(ADDRESS, 12028, "log", "Non-fatal, Link 32", is_switch=True),
         ),
         (f"NVRM: GPU at PCI:0000:18:00: {UUID}", Naming(ADDRESS, UUID)),
+        ("nvidia-nvswitch3: SXid (PCI:0000:18:00.0): 12028, Severity 0 Engine instance 32", None),
         ("NVRM: fallen off the bus", None),
         ("NVRM: loading NVIDIA UNIX x86_64 Kernel Module", None),
     ],
@@ -82,39 +83,38 @@ def test_reports_far_apart_are_separate_faults_and_the_history_is_bounded():
     assert (journal.xids[ADDRESS][13].count, len(journal.history)) == (600, MAX_HISTORY)
 
 
-def test_the_second_report_of_a_cleared_fault_does_not_raise_it_again():
+def test_after_a_clear_any_report_is_a_new_fault():
     journal = Journal()
     journal.take_sample([card()], "", NOON)
     journal.count(Fault(ADDRESS, 48, "nvml"), NOON, {})
     journal.clear(UUID, "admin", NOON)
-    journal.count(Fault(ADDRESS, 48, "log"), NOON, {})
     assert standing(journal) == []
+    journal.count(Fault(ADDRESS, 48, "log"), NOON, {})
+    assert (standing(journal), journal.xids[ADDRESS][48].count) == (["xid_48"], 2)
+
+
+PERSISTENT = {"persistence_mode": True}
 
 
 @pytest.mark.parametrize(
-    ("before", "after", "was_released", "is_reset"),
+    ("before", "after", "is_reset"),
     [
-        (
-            {"energy": 9, "persistence_mode": True},
-            {"energy": 1, "persistence_mode": True},
-            False,
-            True,
-        ),
-        ({"energy": 9}, {"energy": 1}, True, True),
-        ({"recovery_action": "reset"}, {"recovery_action": "none"}, False, True),
-        ({"energy": 9}, {"energy": 1}, False, False),
-        ({"energy": 9}, {"energy": 10}, True, False),
-        ({"energy": 9}, {}, True, False),
+        (PERSISTENT | {"energy": 9}, PERSISTENT | {"energy": 1}, True),
+        ({"recovery_action": "reset"}, {"recovery_action": "none"}, True),
+        ({"energy": 9}, {"energy": 1}, False),
+        (PERSISTENT | {"energy": 9}, PERSISTENT | {"energy": 10}, False),
+        (PERSISTENT | {"energy": 9}, PERSISTENT, False),
     ],
 )
-def test_only_evidence_of_a_reset_ends_a_fault(before, after, was_released, is_reset):
+def test_only_evidence_of_a_reset_ends_a_fault_and_only_one_that_it_mends(before, after, is_reset):
     journal = Journal()
     journal.count(Fault(ADDRESS, 48, "log"), NOON, {})
+    journal.count(Fault(ADDRESS, 151, "log"), NOON, {})  # needs a reboot
+    journal.count(Fault("switch", 23001, "log", is_switch=True, is_fatal=True), NOON, {})
     journal.take_sample([card(**before)], "", NOON)
     journal.count(Fault(ADDRESS, 95, "log"), NOON, {})  # may have come after the reset
-    journal.was_released = was_released
     journal.take_sample([card(**after)], "", NOON)
-    assert standing(journal) == (["xid_95"] if is_reset else ["xid_48", "xid_95"])
+    assert standing(journal) == ["xid_48"] * (not is_reset) + ["xid_151", "xid_95", "sxid_23001"]
 
 
 def test_a_reboot_keeps_the_cards_and_a_cloned_disk_keeps_nothing():

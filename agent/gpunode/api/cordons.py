@@ -34,7 +34,10 @@ async def cordon_gpu(call: Call) -> web.Response:
 @routes.add("DELETE", "/v1/gpus/{uuid}/cordon", Access.ADMIN, {204: None})
 async def uncordon_gpu(call: Call) -> web.Response:
     """Lift a GPU's cordon."""
-    await call.node.cordons.lift(call.node.gpu(call.path["uuid"]).uuid, call.write)
+    uuid = call.path["uuid"]
+    if uuid == NODE or not call.node.cordons.get(uuid):  # a forgotten card may have one still
+        call.node.gpu(uuid)
+    await call.node.cordons.lift(uuid, call.write)
     return no_content()
 
 

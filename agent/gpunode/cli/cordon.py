@@ -6,7 +6,7 @@ import typer
 
 from gpunode.cli import output
 from gpunode.cli.connection import with_client
-from gpunode.cli.gpus import find_gpu
+from gpunode.cli.gpus import uuid_of
 from gpunode.client import Client
 
 OneGpu = Annotated[
@@ -21,7 +21,7 @@ async def cordon(
     gpu: OneGpu = None,
 ) -> None:
     """Withhold the node, or one GPU, from new work. Running jobs go on."""
-    uuid = None if gpu is None else (await find_gpu(client, gpu)).uuid
+    uuid = await uuid_of(client, gpu)
     await client.cordon(reason, gpu=uuid)
     output.console.print(f"Cordoned {uuid or 'the node'}.")
 
@@ -29,6 +29,6 @@ async def cordon(
 @with_client
 async def uncordon(client: Client, gpu: OneGpu = None) -> None:
     """Lift the cordon of the node, or of one GPU."""
-    uuid = None if gpu is None else (await find_gpu(client, gpu)).uuid
+    uuid = await uuid_of(client, gpu)
     await client.uncordon(gpu=uuid)
     output.console.print(f"Uncordoned {uuid or 'the node'}.")

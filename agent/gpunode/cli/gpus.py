@@ -29,7 +29,7 @@ async def gpus(
         output.print_json(await client.topology() if topology else found)
         return
     node = await client.node()
-    if topology:
+    if topology and found:
         _print_topology(found, await client.topology())
     else:
         print_gpus(found)
@@ -39,6 +39,11 @@ async def gpus(
         output.console.print(output.text(f"The node is cordoned: {output.cordon(node.cordon)}"))
     if node.simulated:
         output.console.print("These GPUs are simulated.")
+
+
+async def uuid_of(client: Client, name: str | None) -> str | None:
+    """A UUID is taken as it is: a forgotten card still has its history, and perhaps a cordon."""
+    return name if name is None or name.startswith("GPU-") else (await find_gpu(client, name)).uuid
 
 
 async def find_gpu(client: Client, name: str) -> Gpu:

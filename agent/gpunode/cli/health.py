@@ -6,7 +6,7 @@ import typer
 
 from gpunode.cli import output
 from gpunode.cli.connection import with_client
-from gpunode.cli.gpus import find_gpu
+from gpunode.cli.gpus import find_gpu, uuid_of
 from gpunode.cli.options import command_group
 from gpunode.client import Client
 
@@ -21,11 +21,7 @@ async def history(
     as_json: output.AsJson = False,
 ) -> None:
     """List the latest faults, and reasons that came and went."""
-    # A card that was forgotten has a history still, so a UUID is taken as it is.
-    is_uuid = gpu is None or gpu.startswith("GPU-")
-    events = await client.health_history(
-        gpu if is_uuid else (await find_gpu(client, str(gpu))).uuid
-    )
+    events = await client.health_history(await uuid_of(client, gpu))
     if as_json:
         output.print_json(events)
         return

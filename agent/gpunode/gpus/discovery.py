@@ -80,8 +80,9 @@ class Discovery:
 
     async def let_go(self) -> bool:
         """After `release`: whether no process of ours holds the driver any more."""
+        await self._probe.stop()  # ends a sample that hangs
         async with self._using_driver:
-            await self._probe.stop()
+            await self._probe.stop()  # and a probe that was just starting
         return not self._probe.holds_driver
 
     async def run(self) -> None:

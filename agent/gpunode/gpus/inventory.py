@@ -12,7 +12,7 @@ from gpunode.config import Config
 from gpunode.errors import NotFound, Unavailable
 from gpunode.gpus import views
 from gpunode.gpus.absence import NO_GPU
-from gpunode.gpus.discovery import RELEASED, Discovery, Report
+from gpunode.gpus.discovery import Discovery, Report
 from gpunode.gpus.health.assessor import STARTING, Assessor
 from gpunode.gpus.health.journal import KnownCard
 from gpunode.gpus.health.keeper import JournalKeeper
@@ -146,8 +146,6 @@ class Inventory:
             self.cuda_version = report.sample.cuda_version
         elif report.absence == NO_GPU:
             self.driver_version = self.cuda_version = None
-        elif report.absence and report.absence.code == RELEASED:
-            self.journal.was_released = True
         self._reported.set()
         self._changed.ring()
 
@@ -184,7 +182,7 @@ class Inventory:
         if watched != self._watched:
             self._watched = watched
             self._store.revision.advance()
-            self._keeper.save_soon()
+            self._keeper.save_soon(urgently=True)
         self._store.revision.note_telemetry()
         self._log_history()
 

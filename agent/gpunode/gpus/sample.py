@@ -24,12 +24,15 @@ class Card(Struct, frozen=True, kw_only=True):
     mig_enabled: bool | None = None
     mig_devices: list[MigDevice] = []
     nvlinks_to: dict[str, int] = {}  # active links, by the peer's PCI address or SWITCH
+    has_failed_queries: bool = False  # besides those that the card or driver lacks
     telemetry: Telemetry | None = None
     processes: list[Process] | None = None
 
     def without_readings(self) -> "Card":
         devices = [replace(device, memory_used=None) for device in self.mig_devices]
-        return replace(self, mig_devices=devices, telemetry=None, processes=None)
+        return replace(
+            self, mig_devices=devices, has_failed_queries=False, telemetry=None, processes=None
+        )
 
 
 class Sample(Struct, frozen=True, tag=True):

@@ -24,7 +24,11 @@ def describe_all(cards: Sequence[KnownCard], assessor: Assessor, journal: Journa
         tallies = sorted(journal.xids.get(known.address, {}).items())
         gpus.append(
             Gpu(
-                **{name: value for name, value in asdict(card).items() if name != "nvlinks_to"},
+                **{
+                    name: value
+                    for name, value in asdict(card).items()
+                    if name in Gpu.__struct_fields__
+                },
                 numa_node=place.numa_node,
                 cpu_affinity=place.cpus,
                 nvlink_peers=[

@@ -39,12 +39,12 @@ _COUNTERS = ("ENERGY_CONSUMPTION", "REPLAY_COUNTER", "REMAPPED_ROWS")
 
 def collect(gpus: Sequence[Gpu], hostname: str, driver_version: str | None) -> Iterator[Metric]:
     samples: dict[str, list[tuple[dict[str, object], float | None]]] = {}
-    for gpu in (gpu for gpu in gpus if gpu.telemetry):
+    for gpu in gpus:
         # In MIG mode, dcgm-exporter repeats the card's series for each GPU instance.
         instances: dict[int | None, MigDevice | None] = {d.gpu_instance: d for d in gpu.mig_devices}
         for instance in instances.values() or [None]:
             labels = _labels(gpu, instance, hostname, driver_version)
-            for name, value in _values(gpu, instance).items():
+            for name, value in (_values(gpu, instance) if gpu.telemetry else {}).items():
                 samples.setdefault(name, []).append((labels, value))
             code = max(gpu.xids, key=lambda xid: xid.last_seen).code if gpu.xids else 0
             error = {"err_code": code, "err_msg": xids.meaning(code) if gpu.xids else "No Error"}

@@ -15,6 +15,7 @@ _FAULTS: dict[Fault, str] = {
     "timeout": "!10",
     "function_not_found": "!13",
     "gpu_is_lost": "!15",
+    "reset_required": "!16",
     "unknown": "!999",
     "garbage": "\udcf8\udc95",  # bytes that are not UTF-8
     "hang": "!hang",

@@ -25,6 +25,7 @@ Fault = Literal[
     "timeout",
     "function_not_found",
     "gpu_is_lost",
+    "reset_required",
     "unknown",
     "garbage",
     "hang",

@@ -3,6 +3,8 @@
 from collections import deque
 from datetime import UTC, datetime, timedelta
 
+from msgspec.structs import asdict, replace
+
 from gpunode.conditions import Condition
 from gpunode.config import HealthConfig
 from gpunode.gpus.absence import NO_GPU
@@ -11,6 +13,7 @@ from gpunode.gpus.health import checks, verdict
 from gpunode.gpus.health.checks import Finding
 from gpunode.gpus.health.journal import Journal, KnownCard
 from gpunode.gpus.models import Health, HealthEvent, Telemetry
+from gpunode.gpus.sample import SWITCH, Card
 
 STARTING = Condition("starting", "the first discovery is not done")
 
@@ -32,22 +35,19 @@ class Assessor:
             cause = f" ({', '.join(sorted(errors))})" if errors else ""
             self._journal.take_sample(cards, f"NVML no longer reports this card{cause}", now)
         self._readings = {card.uuid: self._readings.get(card.uuid, deque()) for card in cards}
-        self._polled = {}
+        # A failure stands until the card itself shows that it is over.
+        self._polled = {
+            uuid: [found for found in findings if found.state == "failed"]
+            for uuid, findings in self._polled.items()
+            if uuid in self._journal.cards
+        }
+        is_switched = any(SWITCH in card.nvlinks_to for card in cards)
         for card in cards:
-            readings = self._readings[card.uuid]
-            while len(readings) > 1 and now - readings[0][0] > timedelta(
-                seconds=self.config.window
-            ):
-                readings.popleft()
-            earlier = [telemetry for _, telemetry in readings]
-            most_nvlinks = self._journal.cards[card.uuid].most_nvlinks
-            self._polled[card.uuid] = checks.check(card, earlier, most_nvlinks, self.config)
-            if card.telemetry:
-                readings.append((now, card.telemetry))
+            self._polled[card.uuid] = self._check(card, is_switched, now)
 
     def is_fresh(self, known: KnownCard) -> bool:
         """Whether the latest report holds this card's readings."""
-        return known.card.uuid in self._polled
+        return known.card.uuid in self._readings
 
     def assess(self, known: KnownCard) -> Health:
         """Also writes the reasons that came and went into the history."""
@@ -59,14 +59,29 @@ class Assessor:
             self._note_changes(known, health)
         return health
 
+    def _check(self, card: Card, is_switched: bool, now: datetime) -> list[Finding]:
+        readings, telemetry = self._readings[card.uuid], card.telemetry or Telemetry()
+        while len(readings) > 1 and now - readings[0][0] > timedelta(seconds=self.config.window):
+            readings.popleft()
+        earlier = [old for _, old in readings]
+        if earlier and card.has_failed_queries:  # one that failed must not clear its reason
+            gaps = [name for name, value in asdict(telemetry).items() if value is None]
+            telemetry = replace(telemetry, **{name: getattr(earlier[-1], name) for name in gaps})
+        readings.append((now, telemetry))
+        # On a switch every link is in use. Elsewhere, links without a bridge are down by design.
+        most_seen = self._journal.cards[card.uuid].most_nvlinks
+        expected_links = max(most_seen, (telemetry.nvlinks or 0) if is_switched else 0)
+        return checks.check(
+            replace(card, telemetry=telemetry), earlier, expected_links, self.config
+        )
+
     def _findings(self, known: KnownCard) -> list[Finding]:
         findings = [*verdict.standing_events(self._journal, known, self.config.xids)]
+        findings += self._polled.get(known.card.uuid, [])
         absence, mismatch = self.report.absence, self.report.mismatch
         if known.lost:
             findings.append(Finding("lost", "failed", "reboot", known.lost))
-        elif self.is_fresh(known):
-            findings += self._polled[known.card.uuid]
-        elif absence:
+        elif absence and not self.is_fresh(known):
             advice = "wait" if absence.code in (STARTING.code, RELEASED) else "inspect"
             findings.append(Finding(absence.code, "unknown", advice, absence.detail))
         if mismatch:

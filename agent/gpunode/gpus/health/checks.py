@@ -6,7 +6,7 @@ from datetime import datetime
 
 from gpunode.config import HealthConfig
 from gpunode.gpus.models import Telemetry
-from gpunode.gpus.sample import SWITCH, Card
+from gpunode.gpus.sample import Card
 
 _RETIRED_PAGES_LIMIT = 63
 _NVLINK_CRC_ERRORS_PER_SECOND = 100
@@ -35,7 +35,7 @@ class Finding:
 
 
 def check(
-    card: Card, earlier: Sequence[Telemetry], most_nvlinks: int, config: HealthConfig
+    card: Card, earlier: Sequence[Telemetry], expected_nvlinks: int, config: HealthConfig
 ) -> list[Finding]:
     """`earlier` are the card's readings of the last `health.window` seconds, oldest first."""
     if (now := card.telemetry) is None:
@@ -45,7 +45,7 @@ def check(
         *_recovery(now),
         *_memory(now),
         *_heat(now, previous, config.max_temperature),
-        *_nvlink(card, now, oldest, most_nvlinks, config.window),
+        *_nvlink(card, now, oldest, expected_nvlinks, config.window),
         *_pcie(card, now, oldest, config.window),
     ]
 
@@ -88,15 +88,9 @@ def _heat(now: Telemetry, previous: Telemetry, max_temperature: int | None) -> I
 
 
 def _nvlink(
-    card: Card, now: Telemetry, oldest: Telemetry, most_seen: int, window: float
+    card: Card, now: Telemetry, oldest: Telemetry, expected: int, window: float
 ) -> Iterator[Finding]:
-    # A card on a switch uses every link. Elsewhere, links without a bridge are down by design.
-    expected = now.nvlinks if SWITCH in card.nvlinks_to else most_seen
-    if (
-        not card.mig_enabled
-        and now.nvlinks_active is not None
-        and now.nvlinks_active < (expected or 0)
-    ):
+    if not card.mig_enabled and now.nvlinks_active is not None and now.nvlinks_active < expected:
         evidence = f"{now.nvlinks_active} of {expected} NVLinks are up"
         yield Finding("nvlink_down", "degraded", "reset", evidence)
     crc = _rise(oldest.nvlink_crc_errors, now.nvlink_crc_errors)
@@ -116,7 +110,7 @@ def _nvlink(
 
 def _pcie(card: Card, now: Telemetry, oldest: Telemetry, window: float) -> Iterator[Finding]:
     # An idle desktop card narrows its link to save power.
-    may_be_saving = card.brand == "geforce" and not now.utilization
+    may_be_saving = card.brand not in ("tesla", "nvidia") and not now.utilization
     if now.pcie_width and now.pcie_width < (now.pcie_max_width or 0) and not may_be_saving:
         evidence = f"the link is x{now.pcie_width} of x{now.pcie_max_width}"
         yield Finding("pcie_width", "degraded", "inspect", evidence)

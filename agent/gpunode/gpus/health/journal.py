@@ -28,6 +28,7 @@ class Tally(Struct, kw_only=True):
 
     first_seen: datetime
     last_seen: datetime
+    last_report: datetime  # also of a report that was not counted
     count: int = 0
     serial: int = 0
     fatal_serial: int = 0  # of the last occurrence that the log called fatal
@@ -40,6 +41,7 @@ class KnownCard(Struct, kw_only=True):
     lost: str | None = None  # the evidence, while it is
     most_nvlinks: int = 0
     sampled_at_serial: int = 0
+    reset_through_serial: int = 0
     cleared_through_serial: int = 0
     reasons_since: dict[str, datetime] = {}
 
@@ -59,7 +61,6 @@ class Journal(Struct, kw_only=True):
     sxids: dict[int, Tally] = {}
     history: list[HealthEvent] = []
     released_until: datetime | None = None
-    was_released: bool = False  # since the last sample
 
     def resumed(self, machine_id: str | None, boot_id: str | None) -> "Journal":
         """A reboot ends the faults. On a cloned disk, the cards were never this machine's."""
@@ -88,16 +89,16 @@ class Journal(Struct, kw_only=True):
         """Each source reports each fault, so a burst counts as often as its fullest source says."""
         tallies = self.sxids if fault.is_switch else self.xids.setdefault(fault.address, {})
         code = _bounded_code(fault.code, tallies, overrides)
-        tally = tallies.setdefault(code, Tally(first_seen=time, last_seen=time))
-        if not tally.burst or time - tally.last_seen > _BURST_PAUSE:
+        tally = tallies.setdefault(code, Tally(first_seen=time, last_seen=time, last_report=time))
+        if not tally.burst or time - tally.last_report > _BURST_PAUSE:
             tally.burst = {}
             self._note_burst(fault, time, overrides)
         reports = tally.burst.get(fault.source, 0) + 1
         if reports > max(tally.burst.values(), default=0):
-            self.serial += 1
-            tally.count, tally.serial = tally.count + 1, self.serial
-            tally.last_seen = max(tally.last_seen, time)
-        tally.burst[fault.source] = reports
+            tally.count, tally.last_seen = tally.count + 1, max(tally.last_seen, time)
+        tally.burst[fault.source], tally.last_report = reports, max(tally.last_report, time)
+        # Even a report that looks like a duplicate makes the fault stand, in case it is none.
+        tally.serial = self.serial = self.serial + 1
         if fault.is_fatal:
             tally.fatal_serial = tally.serial
         if fault.is_fatal or not tally.fatal_serial:
@@ -114,7 +115,6 @@ class Journal(Struct, kw_only=True):
                 self.forget(uuid, "another card has taken its place", time)
             else:
                 self.cards[uuid].lost = missing_because
-        self.was_released = False
 
     def clear(self, uuid: str, by: str, time: datetime) -> None:
         known = self.cards[uuid]
@@ -122,6 +122,7 @@ class Journal(Struct, kw_only=True):
             self.forget(uuid, f"cleared by {by}", time)
             return
         known.cleared_through_serial, known.most_nvlinks = self.serial, 0
+        self._end_bursts(known)
         self.note(HealthEvent(time=time, uuid=uuid, kind="cleared", detail=f"by {by}"))
 
     def forget(self, uuid: str, why: str, time: datetime) -> None:
@@ -130,10 +131,10 @@ class Journal(Struct, kw_only=True):
 
     def _take_card(self, card: Card, time: datetime) -> None:
         known = self.cards.setdefault(card.uuid, KnownCard(card=card))
-        if evidence := _reset_evidence(known.card.telemetry, card.telemetry, self.was_released):
+        if evidence := _reset_evidence(known.card.telemetry, card.telemetry):
             # A fault after the last sample may have come after the reset too, so it stands.
-            cleared = max(known.cleared_through_serial, known.sampled_at_serial)
-            known.cleared_through_serial = cleared
+            known.reset_through_serial = known.sampled_at_serial
+            self._end_bursts(known)
             self.note(HealthEvent(time=time, uuid=card.uuid, kind="reset", detail=evidence))
         if known.lost and (fall := self.xids.get(known.address, {}).get(xids.OFF_THE_BUS)):
             fall.serial = 0  # it is back on the bus
@@ -142,6 +143,10 @@ class Journal(Struct, kw_only=True):
         known.lost, known.sampled_at_serial = None, self.serial
         active = card.telemetry and card.telemetry.nvlinks_active
         known.most_nvlinks = max(known.most_nvlinks, active or 0)
+
+    def _end_bursts(self, known: KnownCard) -> None:
+        for tally in self.xids.get(known.address, {}).values():
+            tally.burst = {}
 
     def _note_burst(self, fault: Fault, time: datetime, overrides: Mapping[int, XidClass]) -> None:
         if fault.is_switch:
@@ -173,16 +178,14 @@ def _bounded_code(
     return code if unknown < _MAX_UNKNOWN_CODES else xids.OTHER
 
 
-def _reset_evidence(
-    before: Telemetry | None, now: Telemetry | None, was_released: bool
-) -> str | None:
+def _reset_evidence(before: Telemetry | None, now: Telemetry | None) -> str | None:
     """NVML has no word for "was reset", so it is read from what a reset changes."""
     if before is None or now is None:
         return None
     if before.recovery_action in _ACTIONS_THAT_A_RESET_ENDS and now.recovery_action == "none":
         return "the driver no longer asks for a reset"
     # Without persistence mode the counter also restarts whenever the last client leaves.
-    is_telling = was_released or (before.persistence_mode and now.persistence_mode)
+    is_telling = before.persistence_mode and now.persistence_mode
     if is_telling and now.energy is not None and now.energy < (before.energy or 0):
         return "the energy counter has restarted"
     return None

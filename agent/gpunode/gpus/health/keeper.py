@@ -1,6 +1,5 @@
 """Keeps the journal in the store. Health itself never waits for that."""
 
-import asyncio
 from contextlib import suppress
 
 import msgspec
@@ -21,12 +20,14 @@ class JournalKeeper:
         """Blocks."""
         self._store = store
         self._table = store.table("health", Journal, watched=False)
-        self._alarm = Alarm()
+        self._alarm, self._pause = Alarm(), Alarm()
         saved = _snapshot(self._table.get(_KEY, Journal()))
         self.journal = saved.resumed(identity.machine_id(host), identity.boot_id(host))
 
-    def save_soon(self) -> None:
+    def save_soon(self, *, urgently: bool = False) -> None:
         self._alarm.ring()
+        if urgently:
+            self._pause.ring()
 
     async def save(self) -> None:
         async with self._store.transaction() as transaction:
@@ -40,7 +41,7 @@ class JournalKeeper:
                     await self.save()
                 except Unavailable:  # the store has a condition of its own
                     self.save_soon()
-                await asyncio.sleep(_PAUSE_SECONDS)
+                await self._pause.sleep(_PAUSE_SECONDS)
         finally:
             with suppress(Unavailable):
                 await self.save()

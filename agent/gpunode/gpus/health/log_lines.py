@@ -81,6 +81,8 @@ class LineParser:
             detail = _CULPRIT.sub("", match["text"]).strip()[:_MAX_EVIDENCE]
             is_fatal = re.match(r"(\w+ +)?Fatal\b", detail) is not None
             is_switch = match.re is _SXID
+            if is_switch and not detail.startswith(("Fatal", "Non-fatal")):
+                return None  # a further line about the same error
             return Fault(_address(match), int(match["code"]), "log", detail, is_switch, is_fatal)
         if _STARTS_LIKE_A_FAULT.match(text):
             return Skip("malformed")

@@ -43,11 +43,13 @@ def judge(findings: Iterable[Finding], since: Mapping[str, datetime], now: datet
 def standing_events(
     journal: Journal, known: KnownCard, overrides: Mapping[int, XidClass]
 ) -> Iterator[Finding]:
-    """The faults since the card's last reset or clear. Their class is looked up now, not then."""
+    """The faults that no clear or reset has ended. Their class is looked up now, not then."""
     cleared = known.cleared_through_serial
     for code, tally in journal.xids.get(known.address, {}).items():
-        kind = xids.classify(code, overrides, logged_as_fatal=tally.fatal_serial > cleared)
-        if tally.serial > cleared and kind in _STATE_BY_CLASS:
+        is_fatal = tally.fatal_serial > max(cleared, known.reset_through_serial)
+        kind = xids.classify(code, overrides, logged_as_fatal=is_fatal)
+        is_mended = kind in ("inspect", "reset") and tally.serial <= known.reset_through_serial
+        if tally.serial > cleared and kind in _STATE_BY_CLASS and not is_mended:
             evidence = f"Xid {code}: {tally.text or xids.meaning(code)}"
             yield _finding(f"xid_{code}", kind, evidence, tally, cleared)
     # The log does not say which cards a switch serves, and on real boards each serves them all.

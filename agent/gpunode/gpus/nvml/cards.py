@@ -3,11 +3,12 @@
 from typing import Any
 
 import pynvml
+from msgspec.structs import replace
 
 from gpunode.gpus.models import MigDevice, Process
 from gpunode.gpus.nvml.nvlink import read_links
 from gpunode.gpus.nvml.profiling import Profiler
-from gpunode.gpus.nvml.queries import Handle, ask, ask_memory, sysfs_address
+from gpunode.gpus.nvml.queries import Handle, ask, ask_memory, failures, sysfs_address
 from gpunode.gpus.nvml.telemetry import read_telemetry
 from gpunode.gpus.sample import Card
 
@@ -23,14 +24,20 @@ _BRANDS = dict(enumerate(_BRAND_NAMES.split()))
 def read_card(handle: Handle, index: int, profiler: Profiler) -> Card:
     """Raises NVML's error if the card is lost, or will not say which it is."""
     uuid = pynvml.nvmlDeviceGetUUID(handle)
+    failures.clear()
     memory = ask_memory(handle)
-    if memory is None:
-        _require_present(handle)
     capability = ask(pynvml.nvmlDeviceGetCudaComputeCapability, handle)
     mig_mode = ask(pynvml.nvmlDeviceGetMigMode, handle)
     mig_enabled = mig_mode and bool(mig_mode[0])
     links = read_links(handle)
     profiling = None if mig_enabled else profiler.read(handle, uuid)
+    telemetry = read_telemetry(handle, memory, links, profiling)
+    # A lost card can keep its handle and UUID. It answers "lost", or fails at everything.
+    is_mute = failures and memory is None and telemetry.power is None
+    if pynvml.NVML_ERROR_RESET_REQUIRED in failures:
+        telemetry = replace(telemetry, recovery_action="reset")
+    elif pynvml.NVML_ERROR_GPU_IS_LOST in failures or is_mute:
+        raise pynvml.NVMLError_GpuIsLost
     return Card(
         uuid=uuid,
         index=index,
@@ -45,21 +52,10 @@ def read_card(handle: Handle, index: int, profiler: Profiler) -> Card:
         mig_enabled=mig_enabled,
         mig_devices=_read_mig_devices(handle) if mig_enabled else [],
         nvlinks_to=links.peers,
-        telemetry=read_telemetry(handle, memory, links, profiling),
+        has_failed_queries=bool(failures),
+        telemetry=telemetry,
         processes=_read_processes(handle),
     )
-
-
-def _require_present(handle: Handle) -> None:
-    """A lost card can keep its handle and UUID. It answers "lost", or "unknown" to everything."""
-    errors = []
-    for query in (pynvml.nvmlDeviceGetMemoryInfo, pynvml.nvmlDeviceGetPowerUsage):
-        try:
-            query(handle)
-        except pynvml.NVMLError as error:
-            errors.append(error.value)
-    if pynvml.NVML_ERROR_GPU_IS_LOST in errors or errors == [pynvml.NVML_ERROR_UNKNOWN] * 2:
-        raise pynvml.NVMLError_GpuIsLost
 
 
 def _read_mig_devices(parent: Handle) -> list[MigDevice]:

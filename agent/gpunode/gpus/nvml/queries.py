@@ -8,14 +8,27 @@ import pynvml
 Handle = Any
 
 _VALUE_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")  # by valueType
+_LACKING = {
+    pynvml.NVML_ERROR_INVALID_ARGUMENT,
+    pynvml.NVML_ERROR_NOT_SUPPORTED,
+    pynvml.NVML_ERROR_NO_PERMISSION,
+    pynvml.NVML_ERROR_NOT_FOUND,
+    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
+    pynvml.NVML_ERROR_ARGUMENT_VERSION_MISMATCH,
+}
+
+# The codes of the queries that really failed, since the reader of a card last emptied this.
+failures: set[int] = set()
 
 
 def ask(query: Callable[..., Any], *arguments: object) -> Any:
     try:
         return query(*arguments)
-    # Besides NVMLError, pynvml raises its own mismatch error, and a decoding error for garbage.
-    except Exception:
-        return None
+    except pynvml.NVMLError as error:
+        failures.update({error.value} - _LACKING)
+    except (pynvml.NVMLLibraryMismatchError, UnicodeDecodeError):
+        pass  # pynvml's words for a call that an old driver lacks, and for garbage
+    return None
 
 
 def ask_fields(handle: Handle, fields: Sequence[int | tuple[int, int]]) -> list[Any]:
@@ -35,7 +48,8 @@ def ask_memory(handle: Handle) -> Any:
         return pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2)
     except (pynvml.NVMLError_FunctionNotFound, pynvml.NVMLError_ArgumentVersionMismatch):
         return ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
-    except pynvml.NVMLError:
+    except pynvml.NVMLError as error:
+        failures.update({error.value} - _LACKING)
         return None
 
 
