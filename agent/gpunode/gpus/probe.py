@@ -1,6 +1,7 @@
 """Keeps one probe process, and never waits on it past the deadline."""
 
 import asyncio
+import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -50,7 +51,8 @@ class ProbeProcess:
     async def start(cls, library: Path, on_xid: Callable[[XidEvent], None]) -> Self:
         process = await asyncio.create_subprocess_exec(
             # -P keeps the working folder, which may be anyone's, out of root's import path.
-            *(sys.executable, "-P", "-W", "ignore", "-m", "gpunode.gpus.nvml", library),
+            *(sys.executable, "-P", "-W", "ignore", "-m", "gpunode.gpus.nvml"),
+            *(library, str(os.getpid())),
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
             limit=_MAX_MESSAGE,

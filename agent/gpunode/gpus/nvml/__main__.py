@@ -1,4 +1,4 @@
-"""The probe process: `python -m gpunode.gpus.nvml LIBRARY`.
+"""The probe process: `python -m gpunode.gpus.nvml LIBRARY AGENT_PID`.
 
 Each line on its input asks for a sample, and each line of its output is a JSON message.
 """
@@ -88,6 +88,8 @@ def serve(library: str, send: Send) -> None:
 def main() -> None:
     # A probe that hangs in the driver never sees its input close, yet must end with the agent.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != int(sys.argv[2]):
+        return  # it died before that took effect
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     # Whatever the driver's libraries print must not land among the messages.
     output, writing = os.fdopen(os.dup(1), "wb"), threading.Lock()
