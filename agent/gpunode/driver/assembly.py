@@ -48,6 +48,10 @@ def assemble(volume: Path, found: Survey) -> Contents:
     contents = Contents()
     for folder in _ELF_FOLDERS:
         (volume / folder).mkdir(parents=True, exist_ok=True)
+    # Those made earlier stay, also once the host's packages are gone.
+    bare_names = found.bare_names | {
+        str(path.relative_to(volume)) for path in volume.glob("*/*.so")
+    }
     for name in sorted(found.files.keys() | _regular_files(volume)):
         try:
             soname = _provide(volume, name, found.files.get(name))
@@ -57,7 +61,7 @@ def assemble(volume: Path, found: Survey) -> Contents:
                 contents.copy_error = error.strerror
         else:
             contents.files.append(name)
-            for link in _link_names(name, soname, found.bare_names):
+            for link in _link_names(name, soname, bare_names):
                 contents.links.setdefault(link, name)
     for link, name in list(contents.links.items()):
         if link in contents.files:

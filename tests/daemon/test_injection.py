@@ -1,0 +1,154 @@
+from pathlib import Path
+
+import pytest
+
+from gpunode.client import Client
+
+ALL = "NVIDIA_VISIBLE_DEVICES=all"
+LIBS = "/usr/local/nvidia/lib:/usr/local/nvidia/lib64"
+COMPAT = "/usr/local/cuda/compat"
+LABEL = {"com.nvidia.volumes.needed": ""}
+
+
+def ask(agent, *env, **request):
+    return agent.reader.post("/v1/driver/injection", {"env": env, **request})
+
+
+def nodes(answer):
+    return [device["container_path"].removeprefix("/dev/") for device in answer.json["devices"]]
+
+
+@pytest.mark.parametrize(
+    ("env", "more", "indexes"),
+    [
+        ([], {}, None),
+        (["NVIDIA_VISIBLE_DEVICES="], {"labels": LABEL}, None),
+        (["NVIDIA_VISIBLE_DEVICES=void"], {"labels": LABEL}, None),
+        (["NVIDIA_VISIBLE_DEVICES=0,void"], {}, None),
+        (["NVIDIA_VISIBLE_DEVICES=none"], {}, []),
+        ([], {"labels": LABEL}, []),
+        (["NVIDIA_VISIBLE_DEVICES=6, 1,6"], {}, [6, 1]),
+        ([ALL], {}, range(8)),
+        (["CUDA_VERSION=9.0.176"], {}, range(8)),
+        (["CUDA_VERSION=9.0.176", "NVIDIA_REQUIRE_CUDA=cuda>=9.0"], {}, None),
+        ([ALL], {"gpus": [3]}, [3]),
+        (["NVIDIA_VISIBLE_DEVICES=void"], {"gpus": ["3"]}, [3]),
+        ([ALL], {"gpus": []}, []),
+        ([], {"gpus": []}, None),
+    ],
+)
+def test_who_is_injected_and_with_which_gpus(agent, env, more, indexes):
+    answer = ask(agent, *env, **more).json
+    assert answer["inject"] == bool(answer["mounts"]) == (indexes is not None)
+    assert answer["gpus"] == [agent.gpus()[index]["uuid"] for index in indexes or []]
+
+
+def test_the_node_comes_from_the_minor_and_all_that_is_named_exists(agent):
+    answer = ask(agent, gpus=[agent.gpus()[6]["uuid"]])
+    assert nodes(answer) == ["nvidiactl", "nvidia-uvm", "nvidia-uvm-tools", "nvidia0"]
+    volume = answer.json["mounts"][0]
+    assert (volume["container_path"], "ro" in volume["options"]) == ("/usr/local/nvidia", True)
+    assert all(
+        Path(item["host_path"]).exists() for item in answer.json["mounts"] + answer.json["devices"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("own", "expected"),
+    [
+        (
+            None,
+            "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:/usr/local/nvidia/bin",
+        ),
+        ("/b::/a:", "/b:/a:/usr/local/nvidia/bin"),
+        ("/usr/local/nvidia/bin:/a", "/usr/local/nvidia/bin:/a"),
+    ],
+)
+def test_the_images_path_is_kept(agent, own, expected):
+    assert ask(agent, ALL, *([f"PATH={own}"] if own else [])).json["env"]["PATH"] == expected
+
+
+@pytest.mark.parametrize(
+    ("own", "compat", "expected"),
+    [
+        ("", None, LIBS),
+        (":/b:/a", None, f"/b:/a:{LIBS}"),
+        ("/usr/local/nvidia/lib64:/a", None, "/usr/local/nvidia/lib64:/a:/usr/local/nvidia/lib"),
+        ("/a", {"version": "580.65.06", "drivers": [535, 570]}, f"{COMPAT}:/a:{LIBS}"),
+        ("/a", {"version": "570.124.06", "drivers": [570]}, f"{COMPAT}:/a:{LIBS}"),
+        ("/a", {"version": "580.65.06"}, f"{COMPAT}:/a:{LIBS}"),
+        ("/a", {"version": "570.124.06"}, f"/a:{LIBS}"),
+        ("/a", {"version": "580.65.06", "drivers": [535]}, f"/a:{LIBS}"),
+        ("/a", {"version": "550.54.15", "drivers": [570]}, f"/a:{LIBS}"),
+        (f"/a:{COMPAT}:/b", {"version": "550.54.15"}, f"/a:{LIBS}:{COMPAT}:/b"),
+        (f"{COMPAT}:{LIBS}", None, f"{LIBS}:{COMPAT}"),
+    ],
+)
+def test_the_library_path_and_when_compat_wins(agent, own, compat, expected):
+    assert (
+        ask(agent, ALL, f"LD_LIBRARY_PATH={own}", compat=compat).json["env"]["LD_LIBRARY_PATH"]
+        == expected
+    )
+
+
+def test_capabilities_choose_nodes_and_vendor_files(agent):
+    def vendors(answer):
+        targets = [Path(mount["container_path"]) for mount in answer.json["mounts"]]
+        return {path.name for path in targets if path.suffix in (".icd", ".json")}
+
+    default = ask(agent, gpus=[0])
+    assert (default.json["capabilities"], vendors(default)) == (
+        ["compute", "utility"],
+        {"nvidia.icd"},
+    )
+    utility = ask(agent, "NVIDIA_DRIVER_CAPABILITIES=utility", gpus=[0])
+    assert (nodes(utility), vendors(utility)) == (["nvidiactl", "nvidia2"], set())
+    for everything in ("NVIDIA_DRIVER_CAPABILITIES=all", "CUDA_VERSION=8.0"):
+        assert vendors(ask(agent, everything, gpus=[0])) == {
+            "nvidia.icd",
+            "nvidia_icd.json",
+            "10_nvidia.json",
+        }
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        ["NVIDIA_REQUIRE_CUDA=cuda>=12.8"],
+        ["NVIDIA_REQUIRE_CUDA=cuda>=13.0 brand=tesla brand=nvidia,driver>=570,driver<571"],
+        ["NVIDIA_REQUIRE_ARCH=arch>=8.0", "NVIDIA_REQUIRE_EMPTY="],
+        ["NVIDIA_REQUIRE_CUDA=cuda>=99", "NVIDIA_DISABLE_REQUIRE=true"],
+        ["NVIDIA_REQUIRE_JETPACK_HOST_MOUNTS=base-only"],
+    ],
+)
+def test_requirements_that_hold(agent, env):
+    assert ask(agent, ALL, *env).json["inject"]
+
+
+@pytest.mark.parametrize(
+    ("env", "code", "words"),
+    [
+        ("NVIDIA_REQUIRE_CUDA=cuda>=12.10", "unsupported", ["12.10", "12.8"]),
+        ("NVIDIA_REQUIRE_DRIVER=driver>=580.65", "unsupported", ["580.65", "570.86.15"]),
+        ("NVIDIA_REQUIRE_ARCH=arch>=10.0", "unsupported", ["10.0", "9.0"]),
+        ("CUDA_VERSION=13.0.1", "unsupported", ["13.0", "12.8"]),
+        ("NVIDIA_REQUIRE_CUDA=cuda=>12", "invalid", ["NVIDIA_REQUIRE_CUDA", "cuda=>12"]),
+        ("NVIDIA_REQUIRE_CUDA=cuda>=1 drivr>1", "invalid", ["did you mean 'driver'"]),
+        ("NVIDIA_DRIVER_CAPABILITIES=comput", "invalid", ["did you mean 'compute'"]),
+        ("NVIDIA_VISIBLE_DEVICES=8", "invalid", ["'8' is not on this node"]),
+        ("NONSENSE", "invalid", ["env[1]"]),
+    ],
+)
+def test_a_refusal_names_both_sides(agent, env, code, words):
+    refusal = ask(agent, ALL, env)
+    assert refusal.problem[1] == code
+    assert all(word in refusal.json["detail"] for word in words), refusal.json
+
+
+async def test_the_client_can_keep_the_images_paths(agent):
+    async with Client.local(agent.root) as client:
+        plan = await client.injection(gpus=[0], keep_paths=True)
+    assert plan.env == {"NVIDIA_VISIBLE_DEVICES": "void"}
+    assert {"/usr/lib/libcuda.so.1", "/usr/bin/nvidia-smi"} <= {
+        m.container_path for m in plan.mounts
+    }
