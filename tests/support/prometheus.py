@@ -3,10 +3,13 @@
 import json
 import re
 import subprocess
+from datetime import UTC, datetime, timedelta
 from urllib.parse import urlencode, urlsplit
 
 from tests.support.http import Http
 from tests.support.waiting import until
+
+QUICK = {"scrape_interval": "1s", "evaluation_interval": "1s"}
 
 
 def promtool(*arguments, text=""):
@@ -19,7 +22,7 @@ def scraping(*agents, **job):
     """A config that scrapes those agents. `job` adds keys to the scrape config."""
     targets = [urlsplit(agent.url).netloc for agent in agents]
     return {
-        "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
+        "global": QUICK,
         "scrape_configs": [
             {"job_name": "gpunode", "static_configs": [{"targets": targets}], **job}
         ],
@@ -67,6 +70,18 @@ class Prometheus:
 
     def values(self, expression):
         return [value for _, value in self.query(expression)]
+
+    def alerts(self):
+        """Those pending or firing, once every rule has been evaluated on all scraped so far."""
+
+        def rules():
+            return [rule for group in self.api("rules")["groups"] for rule in group["rules"]]
+
+        # An evaluation looks at the data as of its tick, which can be one interval back.
+        after = datetime.now(UTC) + timedelta(seconds=1)
+        until(lambda: min(datetime.fromisoformat(r["lastEvaluation"]) for r in rules()) > after)
+        assert {rule["health"] for rule in rules()} == {"ok"}, rules()
+        return self.api("alerts")["alerts"]
 
     def _wait_for_log(self, pattern):
         def search():
