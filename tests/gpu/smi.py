@@ -1,6 +1,7 @@
 """What nvidia-smi says, in the API's units and spelling. It shares no code with the agent."""
 
 import csv
+import re
 import subprocess
 from xml.etree import ElementTree
 
@@ -21,6 +22,17 @@ def from_mib(text):
     return int(text) * MIB
 
 
+def from_mhz(text):
+    return int(text) * 10**6
+
+
+def flag(text):
+    """The spelling depends on the property and the driver."""
+    return {"Enabled": True, "Yes": True, "1": True, "Disabled": False, "No": False, "0": False}[
+        text
+    ]
+
+
 # By our name: the property in `nvidia-smi --help-query-gpu`, and how to read its value.
 PROPERTIES = {
     "uuid": ("uuid", str),
@@ -31,7 +43,30 @@ PROPERTIES = {
     "compute_capability": ("compute_cap", str),
     "memory": ("memory.total", from_mib),
     "memory_reserved": ("memory.reserved", from_mib),
+    "mig_enabled": ("mig.mode.current", flag),
     "driver_version": ("driver_version", str),
+}
+TELEMETRY = {
+    "memory_used": ("memory.used", from_mib),
+    "memory_free": ("memory.free", from_mib),
+    "temperature": ("temperature.gpu", int),
+    "power": ("power.draw", float),
+    "power_limit": ("enforced.power.limit", float),
+    "sm_clock": ("clocks.sm", from_mhz),
+    "memory_clock": ("clocks.mem", from_mhz),
+    "pcie_generation": ("pcie.link.gen.current", int),
+    "pcie_width": ("pcie.link.width.current", int),
+    "pcie_max_width": ("pcie.link.width.max", int),
+    "ecc_corrected": ("ecc.errors.corrected.volatile.total", int),
+    "ecc_uncorrected": ("ecc.errors.uncorrected.volatile.total", int),
+    "persistence_mode": ("persistence_mode", flag),
+}
+# From `nvidia-smi --help-query-remapped-rows`.
+REMAPPED_ROWS = {
+    "remapped_rows_correctable": ("remapped_rows.correctable", int),
+    "remapped_rows_uncorrectable": ("remapped_rows.uncorrectable", int),
+    "row_remap_pending": ("remapped_rows.pending", flag),
+    "row_remap_failed": ("remapped_rows.failure", flag),
 }
 
 
@@ -39,15 +74,46 @@ def cards():
     """Each card's fields, by UUID and in index order."""
     found = query(PROPERTIES)
     # The minor number is only in the full report.
-    for gpu in ElementTree.fromstring(run("-q", "-x")).findall("gpu"):
-        found[gpu.findtext("uuid")]["minor"] = _read(gpu.findtext("minor_number"), int)
+    for uuid, gpu in _full_report().items():
+        found[uuid]["minor"] = _read(gpu.findtext("minor_number"), int)
     return found
 
 
-def query(properties):
+def reading(field):
+    """One field of the telemetry, by UUID."""
+    if field in TELEMETRY:
+        found = query({field: TELEMETRY[field]})
+    else:
+        found = query({field: REMAPPED_ROWS[field]}, "remapped-rows", "gpu_uuid")
+    return {uuid: card[field] for uuid, card in found.items()}
+
+
+def mig_devices():
+    """The index, profile and UUID of each card's devices, by the card's UUID."""
+    found = {}
+    for line in run("-L").splitlines():
+        if card := re.match(r"GPU \d+: .*\(UUID: (\S+)\)", line):
+            devices = found[card[1]] = []
+        elif device := re.match(r"\s+MIG (\S+) +Device +(\d+): \(UUID: (\S+)\)", line):
+            devices.append((int(device[2]), device[1], device[3]))
+    return found
+
+
+def processes():
+    """The memory of each computing or drawing process, by card UUID and pid."""
+    return {
+        (uuid, int(process.findtext("pid"))): _read(
+            process.findtext("used_memory").removesuffix(" MiB"), from_mib
+        )
+        for uuid, gpu in _full_report().items()
+        for process in gpu.findall("processes/process_info")
+    }
+
+
+def query(properties, subject="gpu", key="uuid"):
     """Reads any table like PROPERTIES, afresh, and gives each card's values by UUID."""
     names = ",".join(name for name, _ in properties.values())
-    lines = run(f"--query-gpu=uuid,{names}", "--format=csv,noheader,nounits").splitlines()
+    lines = run(f"--query-{subject}={key},{names}", "--format=csv,noheader,nounits").splitlines()
     return {
         uuid: {
             field: _read(text, convert)
@@ -70,6 +136,11 @@ def run(*arguments):
         said = " ".join((done.stdout + done.stderr).split())
         raise Failed(f"nvidia-smi ended with status {done.returncode}: {said}")
     return done.stdout
+
+
+def _full_report():
+    report = ElementTree.fromstring(run("-q", "-x"))
+    return {gpu.findtext("uuid"): gpu for gpu in report.findall("gpu")}
 
 
 def _read(text, convert):

@@ -15,6 +15,7 @@ TOLERANCES = {
     "serial": 0,
     "pci_bus_id": 0,
     "compute_capability": 0,
+    "mig_enabled": 0,
     "memory": MIB,
     "memory_reserved": MIB,
 }
