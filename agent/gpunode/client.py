@@ -18,6 +18,7 @@ import msgspec
 
 from gpunode.layout import Layout
 from gpunode.models import (
+    AutoGrow,
     Cleared,
     Cordon,
     Driver,
@@ -183,11 +184,13 @@ class Client:
         shared: bool = False,
         uid: int | None = None,
         gid: int | None = None,
+        auto_grow: AutoGrow | None = None,
         wait: float = 10,
         dry_run: bool = False,
     ) -> Volume:
         """Like every volume write, it returns after `wait` seconds even if the work goes on."""
         body = {"size": size, "pool": pool, "shared": shared, "uid": uid, "gid": gid}
+        body["auto_grow"] = msgspec.to_builtins(auto_grow)
         path = _path("volumes", volume_id)
         return await self._call("PUT", path, Volume, body=body, wait=wait, dry_run=dry_run)
 
@@ -227,14 +230,21 @@ class Client:
         volume_id: str,
         *,
         generation: int | None = None,
+        forget: bool = False,
         wait: float = 10,
         dry_run: bool = False,
     ) -> Volume | None:
-        """Returns the volume if it is still being deleted."""
+        """Returns the volume if it is still being deleted. `forget` leaves a failed one's disk."""
         path = _path("volumes", volume_id)
         return await self._call(
-            "DELETE", path, Volume, generation=generation, wait=wait, dry_run=dry_run
+            "DELETE", path, Volume, generation=generation, forget=forget, wait=wait, dry_run=dry_run
         )
+
+    async def claim_volume(self, volume_id: str, name: str) -> Volume:
+        return await self._call("PUT", _path("volumes", volume_id, "claims", name), Volume)
+
+    async def unclaim_volume(self, volume_id: str, name: str) -> None:
+        await self._call("DELETE", _path("volumes", volume_id, "claims", name), object)
 
     async def wait_for_volume(self, volume_id: str) -> Volume | None:
         """Waits, without a deadline, until the volume is ready, failed or gone (None)."""

@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
+from msgspec.structs import replace
 
 from gpunode import strict
 from gpunode.errors import Invalid
+from gpunode.layout import SYSTEM_CONFIG, Layout
 from gpunode.units import Size
 
 Seconds = Annotated[float, Meta(ge=0.01, le=86400)]
@@ -33,7 +35,16 @@ PolledCheck = Literal[
     "pcie_replays",
     "driver_mismatch",
 ]
-PoolKind = Literal["image", "directory"]
+PoolKind = Literal["image", "xfs-quota", "mount", "directory"]
+VolumeAction = Literal["create", "resize", "delete", "claim"]
+
+
+class TokenConfig(Struct, frozen=True):
+    """A reader that may also do `actions` to the volumes of `pools`."""
+
+    file: Path
+    pools: list[str]
+    actions: list[VolumeAction]
 
 
 class ApiConfig(Struct, frozen=True):
@@ -45,9 +56,13 @@ class ApiConfig(Struct, frozen=True):
     client_roles: dict[str, Role] = {}
     admin_token_file: Path | None = None
     reader_token_file: Path | None = None
+    tokens: dict[str, TokenConfig] = {}
 
     def __post_init__(self) -> None:
         host, _ = split_address(self.listen)
+        for name in self.tokens:
+            if strict.require_id(name, "token name") in ("admin", "reader", "anonymous"):
+                raise Invalid(f"api.tokens.{name}: that name is taken; choose another")
         if (self.tls_cert is None) != (self.tls_key is None):
             raise Invalid("api.tls_cert and api.tls_key go together; set both or neither")
         if self.tls_client_ca and not self.tls_cert:
@@ -95,6 +110,7 @@ class PoolConfig(Struct, frozen=True):
     kind: PoolKind | None = None
     path: Path | None = None
     capacity: Size | None = None
+    filesystem: Literal["btrfs", "ext4"] | None = None
 
 
 class VolumesConfig(Struct, frozen=True):
@@ -128,6 +144,16 @@ class Config(Struct, frozen=True):
             strict.require_id(name, "pool name")
             if pool.path is None and name != "default":
                 raise Invalid(f"pools.{name}.path is required; only pools.default has its own")
+            if pool.filesystem and pool.kind != "image":
+                raise Invalid(f'pools.{name}.filesystem is only for kind = "image"')
+            if pool.kind == "mount" and (pool.capacity or not pool.path):
+                raise Invalid(
+                    f"pools.{name}: a mount pool takes a path, and is as large as its disk"
+                )
+        for name, token in self.api.tokens.items():
+            for unknown in set(token.pools) - set(pools := self.pools or ["default"]):
+                hint = strict.suggest(unknown, pools)
+                raise Invalid(f"api.tokens.{name}.pools: unknown pool {unknown!r}; {hint}")
         paths = [(name, Path(os.path.realpath(p.path))) for name, p in self.pools.items() if p.path]
         for (outer, outer_path), (inner, inner_path) in itertools.permutations(paths, 2):
             if inner_path.is_relative_to(outer_path):
@@ -135,6 +161,17 @@ class Config(Struct, frozen=True):
                     f"pools.{inner}.path ({inner_path}) overlaps pools.{outer}.path "
                     f"({outer_path}); give each pool a folder of its own"
                 )
+
+
+def find(named: Path | None, root: Path | None) -> Config:
+    """Under a root of its own, the agent reads no system config."""
+    path = named or (SYSTEM_CONFIG if root is None and SYSTEM_CONFIG.exists() else None)
+    config = load(path) if path else Config()
+    default = config.pools.get("default")
+    if default and default.path is None:  # its path too must overlap no other
+        placed = replace(default, path=Layout(root or Path("/")).default_pool)
+        return replace(config, pools=config.pools | {"default": placed})
+    return config
 
 
 def load(path: Path) -> Config:

@@ -48,7 +48,7 @@ class Daemon:
             self._tls.sni_callback = self._use_current_tls
         credentials = Credentials(config.api, layout)
 
-        store = Store(layout.store)
+        store = Store(layout.store, layout.run, must_exist=layout.node_id.exists())
         inventory = Inventory(config, layout, store)
         driver = DriverManager(config, layout.driver_volumes, inventory, store.revision)
         volumes = Volumes(config, layout.default_pool, store)
@@ -82,6 +82,7 @@ class Daemon:
             ):
                 log.info("listening", url=node.url, version=VERSION, simulated=node.simulated)
                 parts = [
+                    node.store.run(),
                     node.inventory.run(),
                     node.nics.run(),
                     node.driver.run(),

@@ -15,7 +15,6 @@ class Layout:
     def __init__(self, root: Path = Path("/")) -> None:
         self.root = root.resolve()
         self.state = self.root / "var/lib/gpunode"
-        self.lock = self.state / "lock"
         self.node_id = self.state / "node-id"
         self.store = self.state / "store.db"
         self.admin_token = self.state / "admin.token"
@@ -26,6 +25,7 @@ class Layout:
         self.run = self.root / "run/gpunode"
         self.cdi = self.root / "run/cdi"
         self.static_cdi = self.root / "etc/cdi"
+        self.pid_file = self.run / "pid"
         self.socket = self.run / "api.sock"
         self.driver_volumes = self.run / "driver"
 

@@ -19,9 +19,10 @@ from gpunode.gpus.models import (
 )
 from gpunode.network.models import Nic
 from gpunode.node.models import Epoch, Node, State, Topology
-from gpunode.volumes.models import Failure, Pool, Volume, VolumeSpec, VolumeStatus
+from gpunode.volumes.models import AutoGrow, Failure, Pool, Volume, VolumeSpec, VolumeStatus
 
 __all__ = [
+    "AutoGrow",
     "Cleared",
     "Condition",
     "Cordon",

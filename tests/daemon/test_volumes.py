@@ -52,30 +52,37 @@ def test_create_grow_shrink_and_delete(agent, api):
 
 
 def test_retries_change_nothing_and_another_spec_conflicts(api):
-    api.put("/v1/volumes/v", {"size": "1G"})
+    api.put("/v1/volumes/retried", {"size": "1G"})
     for _ in range(2):
-        assert api.post("/v1/volumes/v/grow", {"to": "2G"}).json["generation"] == 2
+        assert api.post("/v1/volumes/retried/grow", {"to": "2G"}).json["generation"] == 2
     for size in ("1024 MiB", 2 * GIB):
-        again = api.put("/v1/volumes/v", {"size": size, "pool": "default"})
+        again = api.put("/v1/volumes/retried", {"size": size, "pool": "default"})
         assert (again.status, again.json["generation"], again.json["spec"]["size"]) == (
             200,
             2,
             2 * GIB,
         )
-    assert api.put("/v1/volumes/v", {"size": "3G"}).problem == (409, "conflict")
+    assert api.put("/v1/volumes/retried", {"size": "3G"}).problem == (409, "conflict")
 
 
 def test_if_match_guards_changes(api):
-    assert api.put("/v1/volumes/v", {"size": 10}, If_Match=1).problem == (412, "stale_generation")
-    api.put("/v1/volumes/v", {"size": 10})
-    assert api.post("/v1/volumes/v/grow", {"by": 5}).problem == (400, "invalid")
-    assert api.put("/v1/volumes/v", {"size": 20}, If_Match='"1"').json["status"]["size"] == 20
-    assert api.post("/v1/volumes/v/grow", {"by": 5}, If_Match=1).problem == (
+    assert api.put("/v1/volumes/guarded", {"size": 10}, If_Match=1).problem == (
         412,
         "stale_generation",
     )
-    assert api.delete("/v1/volumes/v", If_Match=1).problem == (412, "stale_generation")
-    assert api.put("/v1/volumes/v", {"size": 20, "shared": True}, If_Match=2).status == 409
+    api.put("/v1/volumes/guarded", {"size": 10})
+    assert api.post("/v1/volumes/guarded/grow", {"by": 5}).problem == (400, "invalid")
+    assert api.put("/v1/volumes/guarded", {"size": 20}, If_Match='"1"').json["status"]["size"] == 20
+    assert api.post("/v1/volumes/guarded/grow", {"by": 5}, If_Match=1).problem == (
+        412,
+        "stale_generation",
+    )
+    assert api.delete("/v1/volumes/guarded", If_Match=1).problem == (412, "stale_generation")
+    assert api.put("/v1/volumes/guarded", {"size": 20, "shared": True}, If_Match=2).status == 409
+
+    api.delete("/v1/volumes/guarded")
+    api.put("/v1/volumes/guarded", {"size": 10})
+    assert api.delete("/v1/volumes/guarded", If_Match=1).problem == (412, "stale_generation")
 
 
 def test_a_dry_run_checks_and_changes_nothing(agent, api):
@@ -89,18 +96,18 @@ def test_a_dry_run_checks_and_changes_nothing(agent, api):
 
 
 def test_refusals_carry_their_numbers(api):
-    path = Path(api.put("/v1/volumes/v", {"size": "1G"}).json["status"]["path"])
+    path = Path(api.put("/v1/volumes/full", {"size": "1G"}).json["status"]["path"])
     (path / "data").write_bytes(os.urandom(2 * MIB))
-    full = api.post("/v1/volumes/v/grow", {"to": "11G"})
+    full = api.post("/v1/volumes/full/grow", {"to": "11G"})
     assert (*full.problem, full.json["free"], full.json["wanted"]) == (
         409,
         "no_capacity",
         9 * GIB,
         10 * GIB,
     )
-    tight = api.post("/v1/volumes/v/shrink", {"to": "1M"})
+    tight = api.post("/v1/volumes/full/shrink", {"to": "1M"})
     assert (*tight.problem, tight.json["used"]) == (409, "no_capacity", 2 * MIB)
-    assert api.post("/v1/volumes/v/shrink", {"by": "1G"}, If_Match=1).problem == (400, "invalid")
+    assert api.post("/v1/volumes/full/shrink", {"by": "1G"}, If_Match=1).problem == (400, "invalid")
     assert api.post("/v1/volumes/nope/grow", {"to": 1}).problem == (404, "not_found")
     api.put("/v1/volumes/s", {"size": "1G", "shared": True})
     assert api.post("/v1/volumes/s/grow", {"to": "2G"}).problem == (409, "unsupported")

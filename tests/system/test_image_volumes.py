@@ -14,7 +14,7 @@ from tests.support.waiting import until
 from tests.system.commands import run
 
 CAPACITY = 8 * GIB
-POOLS = {"default": {"kind": "image", "capacity": CAPACITY}}
+POOLS = {"default": {"kind": "image", "filesystem": "btrfs", "capacity": CAPACITY}}
 VOLUME = "/v1/volumes/scratch"
 
 
@@ -164,7 +164,7 @@ def test_a_size_below_the_minimum_is_refused(node):
     refused = node.admin.put(VOLUME, {"size": 255 * MIB})
     assert refused.problem == (400, "invalid")
     assert refused.json["minimum"] == 256 * MIB
-    assert not list(node.layout.default_pool.iterdir())
+    assert os.listdir(node.layout.default_pool) == [".gpunode-pool"]
 
     create(node, 300 * MIB)
     assert node.admin.post(f"{VOLUME}/shrink", {"to": 255 * MIB}).problem == (400, "invalid")
@@ -214,7 +214,7 @@ def test_deleting_leaves_no_mount_loop_device_or_file(node):
     assert node.admin.delete(VOLUME).status == 204
     assert disks.mounts(node.root) == []
     until(lambda: disks.loop_devices(node.root) == [])
-    assert not list(node.layout.default_pool.iterdir())
+    assert os.listdir(node.layout.default_pool) == [".gpunode-pool"]
     assert free(node) == CAPACITY
 
 

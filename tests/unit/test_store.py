@@ -24,12 +24,12 @@ async def put(store, table, value, **terms):
 
 
 async def test_records_and_the_id_survive_and_the_revision_never_goes_back(path):
-    first = Store(path)
+    first = Store(path, path.parent)
     await put(first, first.table("n", int), 1)
     first.revision.advance()
     await first.close()
 
-    second = Store(path)
+    second = Store(path, path.parent)
     assert dict(second.table("n", int)) == {"a": 1}
     assert second.id == first.id
     assert second.revision.value > first.revision.value
@@ -37,7 +37,7 @@ async def test_records_and_the_id_survive_and_the_revision_never_goes_back(path)
 
 
 async def test_racing_writers_each_see_the_last_commit(path):
-    store = Store(path)
+    store = Store(path, path.parent)
     table = store.table("n", int)
 
     async def increment():
@@ -49,7 +49,7 @@ async def test_racing_writers_each_see_the_last_commit(path):
 
 
 async def test_only_a_committed_write_raises_the_epoch(path):
-    store = Store(path)
+    store = Store(path, path.parent)
     table = store.table("n", int)
     await put(store, table, 1, caller="m", fenced=True, epoch=9, dry_run=True)
     with pytest.raises(NoCapacity):
@@ -66,7 +66,7 @@ async def test_only_a_committed_write_raises_the_epoch(path):
 
 
 async def test_a_failed_commit_changes_nothing_and_its_condition_clears(path):
-    store = Store(path)
+    store = Store(path, path.parent)
     table = store.table("n", int)
     with closing(sqlite3.connect(path, isolation_level=None)) as sql:
         sql.execute("CREATE TRIGGER t BEFORE INSERT ON records BEGIN SELECT RAISE(FAIL, 'no'); END")
@@ -86,7 +86,7 @@ def test_a_migration_backs_up_first_and_an_additive_one_can_be_rolled_back(path)
 
     for file in (path, path.parent / f"backup/store-v{len(MIGRATIONS)}.db"):
         with closing(Database(file)) as old:
-            assert old.read() == {("n", "a"): "1"}
+            assert old.read().rows == {("n", "a"): "1"}
 
 
 def test_a_failed_migration_leaves_the_old_version_whole(path):
@@ -95,13 +95,13 @@ def test_a_failed_migration_leaves_the_old_version_whole(path):
     with pytest.raises(sqlite3.OperationalError):
         Database(path, [*MIGRATIONS, BREAKING, Migration(["NONSENSE"], 3)])
     with closing(Database(path)) as old:
-        assert old.read() == {("n", "a"): "1"}
+        assert old.read().rows == {("n", "a"): "1"}
 
 
 async def test_a_store_from_a_newer_release_is_refused_and_left_alone(path):
     Database(path, [*MIGRATIONS, BREAKING]).close()
     before = path.read_bytes()
-    store = Store(path)
+    store = Store(path, path.parent)
     with pytest.raises(Unavailable, match="has version 2"):
         await put(store, store.table("n", int), 1)
     assert path.read_bytes() == before

@@ -1,11 +1,11 @@
 import pytest
 from msgspec.structs import replace
 
-from gpunode.errors import Conflict, Invalid, NoCapacity, Unsupported
+from gpunode.errors import Conflict, InUse, Invalid, NoCapacity, Unsupported
 from gpunode.units import GIB, MIB
 from gpunode.volumes import rules
-from gpunode.volumes.models import Pool, ResizeRequest, VolumeSpec
-from gpunode.volumes.pools import default_capacity
+from gpunode.volumes.models import AutoGrow, Pool, ResizeRequest, VolumeSpec
+from gpunode.volumes.pool_probe import Disk, default_capacity
 from gpunode.volumes.record import VolumeRecord
 
 POOL = Pool(
@@ -18,17 +18,25 @@ POOL = Pool(
     can_grow=True,
     can_shrink=True,
     minimum_size=16,
+    size_step=1,
 )
 SPEC = VolumeSpec(size=128, pool="p", shared=False, uid=0, gid=0)
 RECORD = VolumeRecord(
-    id="v", nonce="n", kind="image", pool_path="/p", spec=SPEC, first_spec=SPEC, size=128
+    id="v",
+    nonce="n",
+    backend="btrfs-image",
+    pool_path="/p",
+    size_step=1,
+    spec=SPEC,
+    first_spec=SPEC,
+    size=128,
 )
 
 
-def resize(direction, record=RECORD, pool=POOL, used=32, step=1, **amount):
+def resize(direction, record=RECORD, resizing="online", used=32, step=1, **amount):
     request = ResizeRequest(**amount)
     target = rules.target_size(record.spec.size, direction, request, step, has_if_match=True)
-    rules.check_resize(record, target, pool, used)
+    rules.check_resize(record, target, POOL, resizing, used)
     return target
 
 
@@ -57,14 +65,19 @@ SHARED = replace(RECORD, spec=replace(SPEC, shared=True))
         ("grow", {"to": 64}, Invalid),
         ("grow", {"by": 129}, NoCapacity),
         ("grow", {"by": 1, "record": SHARED}, Unsupported),
-        ("grow", {"by": 1, "pool": replace(POOL, can_grow=False)}, Unsupported),
+        ("grow", {"by": 1, "resizing": "never"}, Unsupported),
         ("shrink", {"to": 200}, Invalid),
         ("shrink", {"by": 128}, Invalid),
         ("shrink", {"by": 1, "step": 64}, Invalid),
         ("shrink", {"to": 15, "used": 0}, Invalid),
         ("shrink", {"to": 32}, NoCapacity),
         ("shrink", {"by": 1, "record": SHARED}, Unsupported),
-        ("shrink", {"by": 1, "pool": replace(POOL, can_shrink=False)}, Unsupported),
+        ("shrink", {"by": 1, "resizing": "never"}, Unsupported),
+        (
+            "shrink",
+            {"by": 1, "resizing": "offline", "record": replace(RECORD, claims=["a"])},
+            InUse,
+        ),
     ],
 )
 def test_a_refused_resize(direction, terms, refusal):
@@ -89,9 +102,29 @@ def test_without_privileges_a_volume_cannot_be_given_away():
         rules.check_create(SPEC, POOL, rules.Agent(uid=1000, gid=1000))
 
 
+def capacity(free, footprint=20 * GIB, promised=0, sharers=1, last=None):
+    disk = Disk(device=1, mount_point="/", total=100 * GIB, free=free)
+    return default_capacity(disk, footprint, promised, sharers, last)
+
+
 def test_default_capacity_counts_the_volumes_keeps_headroom_and_ignores_drift():
-    capacity = default_capacity(free=50 * GIB, total=100 * GIB, footprint=20 * GIB, last=None)
-    assert capacity == 65 * GIB
-    assert default_capacity(50 * GIB - MIB, 100 * GIB, 20 * GIB, last=capacity) == capacity
-    assert default_capacity(40 * GIB, 100 * GIB, 20 * GIB, last=capacity) == 55 * GIB
-    assert default_capacity(GIB, 100 * GIB, 0, last=None) == 0
+    assert capacity(50 * GIB) == capacity(50 * GIB - MIB, last=65 * GIB) == 65 * GIB
+    assert capacity(40 * GIB, last=65 * GIB) == 55 * GIB
+    assert capacity(GIB, footprint=0) == 0
+    assert capacity(50 * GIB, promised=5 * GIB, sharers=2) == 30 * GIB
+
+
+@pytest.mark.parametrize(
+    ("taken", "free", "size"),
+    [
+        (64, 999, 128),
+        (65, 999, 160),
+        (100, 999, 224),
+        (127, 999, 240),
+        (100, 19, 144),
+        (100, 0, 128),
+    ],
+)
+def test_automatic_growth_takes_whole_steps_within_the_maximum_and_the_pool(taken, free, size):
+    spec = replace(SPEC, auto_grow=AutoGrow(threshold=0.5, step=32, maximum=240))
+    assert rules.automatic_size(spec, taken, free, size_step=8) == size

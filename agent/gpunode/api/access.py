@@ -6,13 +6,13 @@ import re
 import secrets
 import socket
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from pathlib import Path
 
 from aiohttp import web
 
-from gpunode.config import ApiConfig, is_loopback
+from gpunode.config import ApiConfig, TokenConfig, is_loopback
 from gpunode.errors import Forbidden, Invalid, Unauthenticated, explain
 from gpunode.host.files import write_if_changed
 from gpunode.layout import Layout
@@ -26,8 +26,9 @@ class Access(IntEnum):
     PUBLIC = 0
     LOCAL = 1  # no credentials, but on this machine
     READER = 2
-    ADMIN = 3
-    OPERATOR = 4  # root or the agent's user, on the socket
+    LIMITED = 3  # may also write, within the limits of its token
+    ADMIN = 4
+    OPERATOR = 5  # root or the agent's user, on the socket
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Caller:
     name: str
     access: Access
     on_socket: bool = False
+    limits: TokenConfig | None = None
 
     def require(self, access: Access) -> None:
         if self.access >= access:
@@ -44,22 +46,26 @@ class Caller:
                 "this needs credentials: send `Authorization: Bearer TOKEN`, "
                 "or use the socket as root"
             )
-        needed = "an admin" if access is Access.ADMIN else "root, on the agent's socket"
+        needed = "root, on the agent's socket" if access is Access.OPERATOR else "an admin"
         raise Forbidden(f"this is for {needed}, and the caller is {self.name}")
 
 
 class Credentials:
     def __init__(self, config: ApiConfig, layout: Layout) -> None:
         """Blocks. Writes the default token files if they are missing."""
-        admin = _read_token(config.admin_token_file or _ensure_token(layout.admin_token))
-        reader = _read_token(config.reader_token_file or _ensure_token(layout.reader_token))
-        if admin == reader:
-            raise Invalid("the admin and the reader have the same token; give each its own")
-        # By digest, so that the time a look-up takes says nothing about a token.
-        self._tokens = {
-            _digest(admin): ("admin", Access.ADMIN),
-            _digest(reader): ("reader", Access.READER),
+        files = {
+            Caller("admin", Access.ADMIN): config.admin_token_file
+            or _ensure_token(layout.admin_token),
+            Caller("reader", Access.READER): config.reader_token_file
+            or _ensure_token(layout.reader_token),
         }
+        limited = [(Caller(n, Access.LIMITED, limits=t), t.file) for n, t in config.tokens.items()]
+        # By digest, so that the time a look-up takes says nothing about a token.
+        self._tokens: dict[bytes, Caller] = {}
+        for caller, path in [*files.items(), *limited]:
+            first = self._tokens.setdefault(_digest(_read_token(path)), caller)
+            if first is not caller:
+                raise Invalid(f"{first.name} and {caller.name} have one token; give each its own")
         self._client_roles = config.client_roles
 
     def identify(self, request: web.BaseRequest) -> Caller:
@@ -71,7 +77,7 @@ class Credentials:
             known = self._tokens.get(_digest(token.strip()))
             if scheme.lower() != "bearer" or known is None:
                 raise Unauthenticated("the bearer token is not one of this node's")
-            return Caller(*known, on_socket=uid is not None)
+            return replace(known, on_socket=uid is not None)
         if uid is not None:
             return Caller(f"uid:{uid}", Access.LOCAL, on_socket=True)
         if (name := _certificate_name(request)) in self._client_roles:

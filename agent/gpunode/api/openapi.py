@@ -19,6 +19,7 @@ _ACCESS = {
     Access.PUBLIC: "Needs no credentials.",
     Access.LOCAL: "Needs no credentials on loopback or the socket, and a reader elsewhere.",
     Access.READER: "For readers and admins.",
+    Access.LIMITED: "For admins, and for tokens whose pools and actions allow it.",
     Access.ADMIN: "For admins.",
     Access.OPERATOR: "For root or the agent's user, on the socket.",
 }

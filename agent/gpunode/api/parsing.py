@@ -39,6 +39,7 @@ async def parse(
         if_match=_number(request, "If-Match", r'"?([0-9]{1,18})"?', 'one ETag, such as "3"'),
         dry_run=getattr(query, "dry_run", False),
         wait=getattr(query, "wait", 0.0),
+        limits=caller.limits,
     )
     return Call(node, caller, path, query, body, write)
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from gpunode.cli import cordon, driver, epoch, gpus, health, sim, status, volume
+from gpunode.cli import cordon, driver, epoch, gpus, health, repair, sim, status, volume
 from gpunode.cli.exec import exec_command
 from gpunode.cli.options import command_group
 from gpunode.errors import Invalid
@@ -20,7 +20,7 @@ def run() -> None:
     raise Invalid("`run` must be the first argument")
 
 
-for command in (status.status, gpus.gpus, cordon.cordon, cordon.uncordon):
+for command in (status.status, gpus.gpus, cordon.cordon, cordon.uncordon, repair.repair):
     app.command()(command)
 app.command("exec", context_settings={"allow_interspersed_args": False})(exec_command)
 app.add_typer(health.app, name="health")

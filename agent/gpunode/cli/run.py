@@ -23,9 +23,7 @@ def run(arguments: list[str]) -> None:
     simulator = Simulator(layout.simulator)
 
     def read_config() -> config.Config:
-        use_system = options.root is None and SYSTEM_CONFIG.exists()
-        path = options.config or (SYSTEM_CONFIG if use_system else None)
-        settings = config.load(path) if path else config.Config()
+        settings = config.find(options.config, options.root)
         if options.listen is not None:
             settings = replace(settings, api=replace(settings.api, listen=options.listen))
         return settings if profile is None else replace(settings, host=simulator.host)
@@ -34,7 +32,7 @@ def run(arguments: list[str]) -> None:
     logs.configure(settings.log.level, settings.log.format)
     os.umask(0o022)  # jobs must reach the driver volume and their own; secrets get their own mode
     try:
-        with own_root(layout):
+        with own_root(layout, advice="stop it, or give this one another --root"):
             if profile is not None:
                 simulator.install(profile)
             daemon = Daemon(layout, settings, read_config, simulated=profile is not None)

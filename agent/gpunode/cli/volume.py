@@ -10,7 +10,8 @@ from gpunode.cli.connection import with_client
 from gpunode.cli.options import command_group
 from gpunode.client import ApiError, Client
 from gpunode.errors import Invalid
-from gpunode.models import Pool, Volume
+from gpunode.models import AutoGrow, Pool, Volume
+from gpunode.units import parse_size
 
 app = command_group("Create, resize and delete volumes.")
 
@@ -51,13 +52,33 @@ async def create(
     shared: Annotated[bool, typer.Option("--shared", help="For many jobs; fixed size.")] = False,
     uid: Annotated[int | None, typer.Option(help="The owner. Default: the agent's.")] = None,
     gid: Annotated[int | None, typer.Option(help="The group. Default: the agent's.")] = None,
+    grow_up_to: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Grow by itself as it fills, up to this.")
+    ] = None,
+    grow_step: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="By how much. Default: its first size.")
+    ] = None,
+    grow_threshold: Annotated[float, typer.Option(help="How full it gets first.")] = 0.8,
     dry_run: DryRun = False,
     as_json: output.AsJson = False,
 ) -> None:
     """Create a volume."""
+    if grow_step and not grow_up_to:
+        raise Invalid("--grow-step needs --grow-up-to")
+    growth = None
+    if grow_up_to:
+        step, maximum = parse_size(grow_step or size), parse_size(grow_up_to)
+        growth = AutoGrow(threshold=grow_threshold, step=step, maximum=maximum)
     with output.working(f"Creating {volume_id}"):
         volume = await client.create_volume(
-            volume_id, size, pool=pool, shared=shared, uid=uid, gid=gid, dry_run=dry_run
+            volume_id,
+            size,
+            pool=pool,
+            shared=shared,
+            uid=uid,
+            gid=gid,
+            auto_grow=growth,
+            dry_run=dry_run,
         )
         volume = volume if dry_run else await _finished(client, volume)
     _print_volume(volume, as_json, dry_run)
@@ -95,15 +116,38 @@ async def shrink(
 
 @app.command()
 @with_client
-async def delete(client: Client, volume_id: Id, dry_run: DryRun = False) -> None:
+async def delete(
+    client: Client,
+    volume_id: Id,
+    forget: Annotated[
+        bool, typer.Option("--forget", help="For a dead disk: drop a failed volume's record only.")
+    ] = False,
+    dry_run: DryRun = False,
+) -> None:
     """Delete a volume and its data."""
     if volume_id not in [volume.id for volume in await client.volumes()]:
         output.console.print(f"There is no volume {volume_id}, so nothing to delete.")
         return
     with output.working(f"Deleting {volume_id}"):
-        if await client.delete_volume(volume_id, dry_run=dry_run):
+        if await client.delete_volume(volume_id, forget=forget, dry_run=dry_run):
             _require_success(await client.wait_for_volume(volume_id))
     output.console.print(f"{'Would delete' if dry_run else 'Deleted'} {volume_id}.")
+
+
+@app.command()
+@with_client
+async def claim(client: Client, volume_id: Id, name: str) -> None:
+    """Mark a volume as in use under a name, such as a job's. It is then not deleted."""
+    volume = await client.claim_volume(volume_id, name)
+    output.console.print(f"{volume_id} is claimed by {', '.join(volume.status.claims)}.")
+
+
+@app.command()
+@with_client
+async def unclaim(client: Client, volume_id: Id, name: str) -> None:
+    """Give up a claim."""
+    await client.unclaim_volume(volume_id, name)
+    output.console.print(f"{volume_id} is not claimed by {name}.")
 
 
 def print_pools(found: Sequence[Pool]) -> None:
@@ -122,11 +166,14 @@ def print_volumes(found: Sequence[Volume]) -> None:
             output.state(volume.status.phase),
             output.size(volume.spec.size),
             output.size(volume.status.used),
+            len(volume.status.claims),
             volume.status.path,
         ]
         for volume in found
     )
-    output.print_table(["volume", "pool", "phase", "size", "used", "path"], rows, "No volumes.")
+    output.print_table(
+        ["volume", "pool", "phase", "size", "used", "claims", "path"], rows, "No volumes."
+    )
 
 
 def _print_volume(volume: Volume, as_json: bool, dry_run: bool = False) -> None:
@@ -141,8 +188,12 @@ def _print_volume(volume: Volume, as_json: bool, dry_run: bool = False) -> None:
         "Used": output.size(status.used),
         "Pool": spec.pool,
         "Owner": f"{spec.uid}:{spec.gid}",
+        "Claims": ", ".join(status.claims) or "none",
         "Path": status.path,
     }
+    if growth := spec.auto_grow:
+        steps = f"by {output.size(growth.step)} up to {output.size(growth.maximum)}"
+        facts["Grows"] = f"when {growth.threshold:.0%} full, {steps}"
     if status.error:
         facts[f"Last {status.error.step}"] = status.error.detail
     output.print_facts(facts)

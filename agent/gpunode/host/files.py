@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from gpunode.host import libc
+
 
 @contextmanager
 def replacing(path: Path, mode: int = 0o644, *, durable: bool = True) -> Iterator[BinaryIO]:
@@ -66,6 +68,11 @@ def open_folder(path: Path) -> Iterator[int]:
 def sync_folder(path: Path) -> None:
     with open_folder(path) as descriptor:
         os.fsync(descriptor)
+
+
+def sync_filesystem(path: Path) -> None:
+    with open_folder(path) as descriptor:
+        libc.call("syncfs", descriptor, about=path)
 
 
 def read_attribute(path: Path) -> str | None:

@@ -3,29 +3,26 @@
 import fcntl
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from gpunode.errors import Conflict
+from gpunode.host.files import open_folder, read_attribute
 from gpunode.layout import Layout
 
 
 @contextmanager
-def own_root(layout: Layout) -> Iterator[None]:
-    """Makes the state and run folders and holds their lock, which ends with the process."""
+def own_root(layout: Layout, advice: str) -> Iterator[None]:
+    """Locks the state folder itself, which works on a full or read-only disk too."""
     for folder in (layout.state, layout.run):
         folder.mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(layout.lock, os.O_RDWR | os.O_CREAT, 0o600)
-    try:
+    with open_folder(layout.state) as descriptor:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            holder = os.read(descriptor, 10).decode(errors="replace").strip()
+            holder = read_attribute(layout.pid_file) or "unknown"
             raise Conflict(
-                f"another agent (pid {holder}) already runs on {layout.state}; "
-                "stop it, or give this one another --root"
+                f"another agent (pid {holder}) already runs on {layout.state}; {advice}"
             ) from None
-        # Overwritten in place, so that it needs no new block on a full disk.
-        os.pwrite(descriptor, f"{os.getpid():<10}".encode(), 0)
+        with suppress(OSError):
+            layout.pid_file.write_text(f"{os.getpid()}\n")
         yield
-    finally:
-        os.close(descriptor)

@@ -1,4 +1,4 @@
-"""This process's mount table."""
+"""Mount tables: this process's, another's, and the one that the host is meant to have."""
 
 import os
 import re
@@ -8,33 +8,55 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Mount:
+    device: str  # major:minor
+    root: Path  # the folder of that filesystem that is mounted
     target: Path
     filesystem: str
     source: str
     options: frozenset[str]
 
 
-def table() -> list[Mount]:
-    return [_parse(line) for line in Path("/proc/self/mountinfo").read_bytes().splitlines()]
+def table(pid: int | str = "self") -> list[Mount]:
+    return [_parse(line) for line in Path(f"/proc/{pid}/mountinfo").read_bytes().splitlines()]
 
 
-def at(path: Path) -> Mount | None:
-    """The topmost mount whose mount point is `path`."""
-    path = path.resolve()
-    return next((mount for mount in reversed(table()) if mount.target == path), None)
+def holding(path: Path) -> Mount:
+    """The mount that `path` lies on, or would lie on if it were made."""
+    real = os.path.realpath(path) + "/"
+    above = [mount for mount in table() if real.startswith(str(mount.target).rstrip("/") + "/")]
+    if not above:  # as in a chroot whose root is no mount point
+        raise OSError(f"cannot tell which filesystem {path} is on")
+    return max(reversed(above), key=lambda mount: len(mount.target.parts))
 
 
-def under(path: Path) -> list[Mount]:
-    path = path.resolve()
-    return [mount for mount in table() if mount.target.is_relative_to(path)]
+def is_mount_point(path: Path) -> bool:
+    """Unlike `Path.is_mount`, this also sees a bind mount within one filesystem."""
+    return str(holding(path).target) == os.path.realpath(path)
+
+
+def unmounted_above(path: Path, fstab: Path = Path("/etc/fstab")) -> Path | None:
+    """A mount point at or above `path` that fstab lists, and that has nothing mounted."""
+    try:
+        rows = [line.split() for line in fstab.read_bytes().splitlines()]
+    except OSError:
+        return None
+    real = Path(os.path.realpath(path))
+    for row in rows:
+        if len(row) > 2 and not row[0].startswith(b"#") and row[1].startswith(b"/"):
+            target = Path(os.path.realpath(_unescape(row[1])))
+            if real.is_relative_to(target) and not is_mount_point(target):
+                return target
+    return None
 
 
 def _parse(line: bytes) -> Mount:
     fields = [_unescape(field) for field in line.split(b" ")]
     filesystem, source, filesystem_options = fields[fields.index("-", 6) + 1 :][:3]
     options = frozenset(fields[5].split(",") + filesystem_options.split(","))
-    return Mount(Path(fields[4]), filesystem, source, options)
+    return Mount(fields[2], Path(fields[3]), Path(fields[4]), filesystem, source, options)
 
 
 def _unescape(field: bytes) -> str:
-    return os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda match: bytes([int(match[1], 8)]), field))
+    if b"\\" in field:
+        field = re.sub(rb"\\([0-7]{3})", lambda match: bytes([int(match[1], 8)]), field)
+    return os.fsdecode(field)

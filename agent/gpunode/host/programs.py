@@ -17,7 +17,13 @@ def find(name: str) -> str | None:
     return shutil.which(name, path=f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin")
 
 
-def run(name: str, *arguments: object, deadline: float = 120, inherit: Collection[int] = ()) -> str:
+def run(
+    name: str,
+    *arguments: object,
+    deadline: float = 120,
+    inherit: Collection[int] = (),
+    accept: Collection[int] = (0,),
+) -> str:
     """Blocks. Returns the standard output. `inherit` lists descriptors to leave open for it."""
     program = find(name)
     if program is None:
@@ -35,7 +41,7 @@ def run(name: str, *arguments: object, deadline: float = 120, inherit: Collectio
         )
     except subprocess.TimeoutExpired:
         raise ProgramFailed(f"{name} did not finish within {deadline:g} s") from None
-    if result.returncode != 0:
+    if result.returncode not in accept:
         complaint = " ".join(result.stderr.split())[:500]
         raise ProgramFailed(f"{name} failed with status {result.returncode}: {complaint}")
     return result.stdout

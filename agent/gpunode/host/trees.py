@@ -16,7 +16,7 @@ _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 def disk_usage(path: Path) -> int:
     """Allocated bytes below `path`, with each hard-linked file once."""
     total, linked = 0, set()
-    for _, _, status in _walk(path, removing=False):
+    for _, _, status in walk(path):
         if status.st_nlink > 1 and not stat.S_ISDIR(status.st_mode):
             if status.st_ino in linked:
                 continue
@@ -27,7 +27,7 @@ def disk_usage(path: Path) -> int:
 
 def empty(path: Path) -> None:
     """Raises OSError at a mount point, whose contents it leaves alone."""
-    for parent, name, status in _walk(path, removing=True):
+    for parent, name, status in walk(path, removing=True):
         with suppress(FileNotFoundError):
             (os.rmdir if stat.S_ISDIR(status.st_mode) else os.unlink)(name, dir_fd=parent)
 
@@ -37,7 +37,7 @@ def remove(path: Path) -> None:
     path.rmdir()
 
 
-def _walk(path: Path, *, removing: bool) -> Iterator[tuple[int, str, os.stat_result]]:
+def walk(path: Path, *, removing: bool = False) -> Iterator[tuple[int, str, os.stat_result]]:
     """Yields each entry's folder, name and status, a folder after its contents.
 
     It holds one descriptor and does not recurse, so no depth is too great.

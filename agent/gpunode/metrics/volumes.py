@@ -36,6 +36,11 @@ def collect(pools: Sequence[Pool], volumes: Sequence[Volume]) -> Iterator[Metric
         ((labels, status.size) for labels, status in labelled),
     )
     yield family(
+        "gpunode_volume_claims",
+        "Claims on the volume.",
+        ((labels, len(status.claims)) for labels, status in labelled),
+    )
+    yield family(
         "gpunode_volume_used_bytes",
         "What the volume holds.",
         ((labels, status.used) for labels, status in labelled),

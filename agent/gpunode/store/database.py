@@ -13,6 +13,16 @@ from gpunode.errors import Unavailable
 Key = tuple[str, str]  # a record's kind and id
 
 
+LAST_START = "store-last-start.db"  # in backup/
+
+
+@dataclass(frozen=True)
+class Contents:
+    store_id: str
+    earlier_starts: int
+    rows: dict[Key, str]
+
+
 @dataclass(frozen=True)
 class Migration:
     statements: Sequence[str]
@@ -43,20 +53,23 @@ class Database:
         self._sql = sqlite3.connect(path, isolation_level=None)
         try:
             self._sql.execute("PRAGMA synchronous = FULL")
+            (verdict,) = self._sql.execute("PRAGMA quick_check(1)").fetchone()
+            if verdict != "ok":
+                raise sqlite3.DatabaseError(f"it is corrupt ({' '.join(verdict.split())})")
             self._migrate(migrations)
             self._sql.execute("PRAGMA journal_mode = WAL")
-            with self._transaction():
-                row = self._sql.execute("SELECT id, starts FROM store").fetchone()
-                self._sql.execute("UPDATE store SET starts = starts + 1")
         except BaseException:
             self.close()
             raise
-        self.id: str = row[0]
-        self.earlier_starts: int = row[1]
 
-    def read(self) -> dict[Key, str]:
+    def read(self) -> Contents:
+        store_id, starts = self._sql.execute("SELECT id, starts FROM store").fetchone()
         rows = self._sql.execute("SELECT kind, id, body FROM records")
-        return {(kind, record_id): body for kind, record_id, body in rows}
+        return Contents(store_id, starts, {(kind, name): body for kind, name, body in rows})
+
+    def count_start(self) -> None:
+        with self._transaction():
+            self._sql.execute("UPDATE store SET starts = starts + 1")
 
     def write(self, changes: Mapping[Key, str | None]) -> None:
         """All or nothing, and on disk when it returns. None deletes."""
@@ -81,7 +94,7 @@ class Database:
                 )
             return
         if version > 0:
-            self._back_up(f"store-v{version}.db")
+            self.back_up(f"store-v{version}.db")
         with self._transaction():
             for migration in migrations[version:]:
                 for statement in migration.statements:
@@ -94,7 +107,7 @@ class Database:
             self._sql.execute("UPDATE store SET readable_from = ?", (migrations[-1].readable_from,))
             self._sql.execute(f"PRAGMA user_version = {len(migrations)}")
 
-    def _back_up(self, name: str) -> None:
+    def back_up(self, name: str) -> None:
         folder = self._path.with_name("backup")
         folder.mkdir(mode=0o700, exist_ok=True)
         with closing(sqlite3.connect(folder / name)) as copy:

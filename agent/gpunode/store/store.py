@@ -2,9 +2,10 @@
 
 import asyncio
 import sqlite3
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping, ValuesView
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, closing, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,11 +13,14 @@ import msgspec
 
 from gpunode.conditions import Condition
 from gpunode.errors import Unavailable, explain
-from gpunode.store.database import Database, Key
+from gpunode.store import salvage
+from gpunode.store.database import LAST_START, Contents, Database, Key
 from gpunode.store.revision import Revision
 from gpunode.store.write import BY_AGENT, Write
 
 T = TypeVar("T")
+
+_RETRY_SECONDS = 2
 
 
 class Table(Mapping[str, T]):
@@ -32,6 +36,9 @@ class Table(Mapping[str, T]):
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._records)
+
+    def values(self) -> ValuesView[T]:
+        return self._records.values()
 
     def __len__(self) -> int:
         return len(self._records)
@@ -59,22 +66,22 @@ class Transaction:
 class Store:
     """A store that cannot be read stays up, holds nothing, refuses writes and says why."""
 
-    def __init__(self, path: Path) -> None:
-        """Blocks. The caller holds the root's process lock."""
+    def __init__(self, path: Path, scratch: Path, *, must_exist: bool = False) -> None:
+        """Blocks. The caller holds the root's lock. `scratch` is a folder on another disk."""
         self._path = path
         self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="store")
         self._writing = asyncio.Lock()
         self._database: Database | None = None
-        self._unclaimed_rows: dict[Key, str] = {}
-        self._read_fault: str | None = None
+        self.read_fault: str | None = None
         self._write_fault: str | None = None
+        contents = None
         try:
-            self._database = self._thread.submit(Database, path).result()
-            self._unclaimed_rows = self._thread.submit(self._database.read).result()
+            contents = self._thread.submit(self._load, scratch, must_exist).result()
         except (sqlite3.Error, OSError, Unavailable) as error:
-            self._read_fault = f"cannot read the store {path}: {explain(error)}"
-        self.id = self._database.id if self._database else None
-        self.revision = Revision(self._database.earlier_starts if self._database else 0)
+            self._set_read_fault(explain(error))
+        self._unclaimed_rows = contents.rows if contents else {}
+        self.id = contents.store_id if contents else None
+        self.revision = Revision(contents.earlier_starts if contents else 0)
         self.epochs = self.table("epoch", int, watched=False)
 
     def table(self, kind: str, model: type[T], *, watched: bool = True) -> Table[T]:
@@ -84,19 +91,19 @@ class Store:
             try:
                 records[key[1]] = msgspec.json.decode(self._unclaimed_rows.pop(key), type=model)
             except msgspec.DecodeError as error:
-                self._read_fault = f"cannot read {kind} {key[1]} in {self._path}: {error}"
+                self._set_read_fault(f"{kind} {key[1]} is damaged ({error})")
         return Table(kind, records, watched)
 
     @property
     def readable(self) -> bool:
-        return self._read_fault is None
+        return self.read_fault is None
 
     def require_readable(self) -> None:
-        if self._read_fault is not None:
-            raise Unavailable(self._read_fault)
+        if self.read_fault is not None:
+            raise Unavailable(self.read_fault)
 
     def conditions(self) -> list[Condition]:
-        faults = {"store_unreadable": self._read_fault, "store_unwritable": self._write_fault}
+        faults = {"store_unreadable": self.read_fault, "store_unwritable": self._write_fault}
         return [Condition(code, detail) for code, detail in faults.items() if detail]
 
     @asynccontextmanager
@@ -115,13 +122,20 @@ class Store:
             if transaction.changes and not write.dry_run:
                 await self._commit(transaction)
 
+    async def run(self) -> None:
+        """Notices when a store that could not be written can be again."""
+        while True:
+            await asyncio.sleep(_RETRY_SECONDS)
+            if self._write_fault and self.readable:
+                with suppress(Unavailable):
+                    async with self._writing:
+                        await self._commit(Transaction())
+
     async def close(self) -> None:
-        if self._database:
-            await self._in_store_thread(self._database.close)
+        await asyncio.get_running_loop().run_in_executor(self._thread, self._disconnect)
         self._thread.shutdown()
 
     async def _commit(self, transaction: Transaction) -> None:
-        assert self._database
         rows = {
             (table.kind, record_id): None
             if record is None
@@ -129,9 +143,9 @@ class Store:
             for table, record_id, record in transaction.changes
         }
         try:
-            await self._in_store_thread(self._database.write, rows)
-        except sqlite3.Error as error:
-            fault = f"cannot write to the store {self._path}: {error}"
+            await asyncio.get_running_loop().run_in_executor(self._thread, self._write, rows)
+        except (sqlite3.Error, OSError) as error:
+            fault = self._describe_write_fault(error)
             self._set_write_fault(fault)
             raise Unavailable(fault) from error
         self._set_write_fault(None)
@@ -140,10 +154,55 @@ class Store:
         if any(table.watched for table, _, _ in transaction.changes):
             self.revision.advance()
 
+    def _set_read_fault(self, cause: str) -> None:
+        self.read_fault = (
+            f"cannot read the store {self._path}: {cause}; see `gpunode repair --help`"
+        )
+
+    def _describe_write_fault(self, error: Exception) -> str:
+        return f"cannot write to the store {self._path}: {explain(error)}"
+
     def _set_write_fault(self, fault: str | None) -> None:
         if fault != self._write_fault:
             self._write_fault = fault
             self.revision.advance()
 
-    async def _in_store_thread(self, function: Callable[..., None], *arguments: object) -> None:
-        await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
+    # The rest runs in the store's thread.
+
+    def _load(self, scratch: Path, must_exist: bool) -> Contents:
+        if must_exist and not self._has_content():
+            raise Unavailable("it is missing or empty, though the agent has run here before")
+        try:
+            database = self._connect()
+        except (sqlite3.OperationalError, OSError) as error:
+            self._write_fault = self._describe_write_fault(error)
+            return salvage.read_copy(self._path, scratch)
+        with suppress(sqlite3.Error, OSError):
+            database.back_up(LAST_START)
+        contents = database.read()
+        return replace(contents, earlier_starts=contents.earlier_starts - 1)
+
+    def _has_content(self) -> bool:
+        return self._path.exists() and self._path.stat().st_size > 0
+
+    def _connect(self) -> Database:
+        with ExitStack() as on_failure:
+            database = on_failure.enter_context(closing(Database(self._path)))
+            database.count_start()  # also shows that it can be written
+            on_failure.pop_all()
+        self._database = database
+        return database
+
+    def _write(self, rows: Mapping[Key, str | None]) -> None:
+        if self._database is None and not self._has_content():
+            raise OSError("it is missing or empty")  # connecting would start a new one
+        try:
+            (self._database or self._connect()).write(rows)
+        except sqlite3.Error:
+            self._disconnect()  # a disk that comes back needs the files opened anew
+            raise
+
+    def _disconnect(self) -> None:
+        if self._database:
+            self._database.close()
+            self._database = None

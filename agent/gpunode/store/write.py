@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from gpunode.errors import StaleEpoch, StaleGeneration
+from gpunode.config import TokenConfig, VolumeAction
+from gpunode.errors import Forbidden, StaleEpoch, StaleGeneration
 
 
 @dataclass(frozen=True)
@@ -13,6 +14,14 @@ class Write:
     if_match: int | None = None
     dry_run: bool = False
     wait: float = 0.0
+    limits: TokenConfig | None = None
+
+    def require_permission(self, action: VolumeAction, pool: str | None) -> None:
+        """`pool` is None for a volume that does not exist."""
+        limits = self.limits
+        if limits and (action not in limits.actions or pool not in (None, *limits.pools)):
+            place = f" in pool {pool}" if pool else ""
+            raise Forbidden(f"the token {self.caller} may not {action} volumes{place}")
 
     def require_epoch(self, stored: int | None) -> None:
         if self.fenced and stored is not None and (self.epoch is None or self.epoch < stored):

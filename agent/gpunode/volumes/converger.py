@@ -10,10 +10,11 @@ from msgspec.structs import replace
 from gpunode.conditions import Condition
 from gpunode.errors import Error, InUse, Unavailable, explain
 from gpunode.host.tasks import in_thread
-from gpunode.store.store import Store, Table
 from gpunode.volumes import steps
+from gpunode.volumes.backends.kinds import backend_of
 from gpunode.volumes.models import Failure
 from gpunode.volumes.record import VolumeRecord
+from gpunode.volumes.records import Records
 
 log = structlog.get_logger()
 
@@ -35,18 +36,22 @@ Attempt = asyncio.Task[Error | None]
 class Converger:
     """At most one attempt runs for each volume, so its steps never interleave."""
 
-    def __init__(self, store: Store, records: Table[VolumeRecord]) -> None:
-        self._store = store
+    def __init__(self, records: Records) -> None:
         self._records = records
+        self._revision = records.store.revision
         self._attempts: dict[str, Attempt] = {}
-        self._attached: set[str] = set()
-        self._attaching = asyncio.Semaphore(_ATTACHED_AT_ONCE)
+        self._attaching: dict[str, asyncio.Semaphore] = {}  # by pool, so a dead disk stalls its own
+        self._labelled: dict[str, VolumeRecord] = {}
         self._faults: dict[str, Failure] = {}  # volumes that are stuck, and will be tried again
+        self.paths: dict[str, str] = {}  # of the volumes that are attached
 
     def start(self, volume_id: str) -> Attempt:
         if volume_id not in self._attempts:
             self._attempts[volume_id] = asyncio.create_task(self._attempt(volume_id))
         return self._attempts[volume_id]
+
+    def is_working_on(self, volume_id: str) -> bool:
+        return volume_id in self._attempts
 
     async def wait_for_attempt(self, volume_id: str, deadline: float) -> bool:
         """Whether one was running and ended in time."""
@@ -58,8 +63,6 @@ class Converger:
 
     async def recover(self) -> None:
         """Waits for the mounts, but not for a resize or deletion that has far to go."""
-        if not self._store.readable:
-            return
         records = list(self._records.values())
         for record in records:
             self.start(record.id)
@@ -67,10 +70,18 @@ class Converger:
             async with asyncio.timeout(_RECOVERY_PATIENCE_SECONDS):
                 for record in records:
                     while self.phase(record) == "recovering" and record.id in self._attempts:
-                        await self._store.revision.wait_past(self._store.revision.value)
+                        await self._revision.wait_past(self._revision.value)
 
     def retry(self) -> None:
-        for volume_id in self._faults:
+        for record in self._records.values():
+            if record.id in self._faults or self._needs_label(record):
+                self.start(record.id)
+
+    def reattach(self, volume_id: str) -> None:
+        """For a volume whose folder has vanished, as when someone unmounted it."""
+        if volume_id not in self._attempts and volume_id in self.paths:
+            del self.paths[volume_id]
+            self._revision.advance()
             self.start(volume_id)
 
     def cancel(self) -> None:
@@ -78,7 +89,7 @@ class Converger:
             attempt.cancel()
 
     def is_attached(self, record: VolumeRecord) -> bool:
-        return record.id in self._attached and not record.deleting
+        return record.id in self.paths and not record.deleting
 
     def attached_records(self) -> list[VolumeRecord]:
         return list(filter(self.is_attached, self._records.values()))
@@ -96,14 +107,22 @@ class Converger:
         ]
 
     def _next_step(self, record: VolumeRecord) -> str | None:
-        if record.step not in ("create", "delete") and record.id not in self._attached:
+        if record.step not in ("create", "delete") and record.id not in self.paths:
             return "attach"
         return record.step
+
+    def _needs_label(self, record: VolumeRecord) -> bool:
+        return self.is_attached(record) and self._labelled.get(record.id) is not record
 
     async def _attempt(self, volume_id: str) -> Error | None:
         outcome = None
         try:
-            while (record := self._records.get(volume_id)) and (step := self._next_step(record)):
+            while record := self._records.get(volume_id):
+                await self._label(record)
+                if self._records.get(volume_id) is not record:
+                    continue
+                if (step := self._next_step(record)) is None:
+                    return outcome
                 try:
                     outcome = await self._take_step(step, record) or outcome
                 except (Error, OSError) as cause:
@@ -113,25 +132,37 @@ class Converger:
                         return error
                 else:
                     self._set_fault(volume_id, None)
+            self._set_fault(volume_id, None)
+            self.paths.pop(volume_id, None)
+            self._labelled.pop(volume_id, None)
             return outcome
         finally:
             del self._attempts[volume_id]
+
+    async def _label(self, record: VolumeRecord) -> None:
+        """Before each step, so that a record rebuilt from the label knows of half-done work."""
+        if self._needs_label(record):
+            with suppress(Error, OSError):  # a full disk must not stop the step that would free it
+                await in_thread(steps.label, record)
+                self._labelled[record.id] = record
 
     async def _take_step(self, step: str, record: VolumeRecord) -> Error | None:
         """Returns the disk's refusal once the wish is withdrawn. Raises if the volume is stuck."""
         if step == "delete":
             return await self._delete(record)
+        if step in ("grow", "shrink"):
+            return await self._resize(step, record)
         if step == "create":
             await in_thread(steps.create, record)
-            self._attached.add(record.id)
-            await self._update(record.id, size=record.spec.size)
-        elif step == "attach":
-            async with self._attaching:
-                await in_thread(steps.attach, record)
-            self._attached.add(record.id)
-            self._store.revision.advance()
+            await self._records.update(record.id, size=record.spec.size)
         else:
-            return await self._resize(step, record)
+            turn = self._attaching.setdefault(
+                record.pool_path, asyncio.Semaphore(_ATTACHED_AT_ONCE)
+            )
+            async with turn:
+                await in_thread(steps.attach, record)
+        self.paths[record.id] = str(backend_of(record).data_path)
+        self._revision.advance()
         return None
 
     async def _resize(self, step: str, record: VolumeRecord) -> Error | None:
@@ -141,17 +172,17 @@ class Converger:
             old_spec = replace(record.spec, size=record.size)
             await in_thread(steps.resize, replace(record, spec=old_spec))
             return await self._withdraw(step, record, _as_error(cause), spec=old_spec)
-        await self._update(record.id, size=record.spec.size)
+        await self._records.update(record.id, size=record.spec.size)
         return None
 
     async def _delete(self, record: VolumeRecord) -> Error | None:
+        self.paths.pop(record.id, None)
         try:
             await in_thread(steps.delete, record)
         except InUse as refusal:
             return await self._withdraw("delete", record, refusal, deleting=False)
-        async with self._store.transaction() as transaction:
-            transaction.delete(self._records, record.id)
-        self._attached.discard(record.id)
+        async with self._records.store.transaction() as transaction:
+            self._records.remove(transaction, record.id)
         return None
 
     async def _withdraw(
@@ -159,13 +190,8 @@ class Converger:
     ) -> Error:
         log.warning("volume step refused", volume=record.id, step=step, cause=refusal.detail)
         failure = Failure(step, refusal.code, refusal.detail)
-        generation = self._records[record.id].generation + 1
-        await self._update(record.id, generation=generation, error=failure, **undone)
+        await self._records.update(record.id, is_new_wish=True, error=failure, **undone)
         return refusal
-
-    async def _update(self, volume_id: str, **changes: object) -> None:
-        async with self._store.transaction() as transaction:
-            transaction.put(self._records, volume_id, replace(self._records[volume_id], **changes))
 
     def _set_fault(self, volume_id: str, fault: Failure | None) -> None:
         if fault == self._faults.get(volume_id):
@@ -174,7 +200,7 @@ class Converger:
             del self._faults[volume_id]
         else:
             self._faults[volume_id] = fault
-        self._store.revision.advance()
+        self._revision.advance()
 
 
 def _as_error(cause: Error | OSError) -> Error:

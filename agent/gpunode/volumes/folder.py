@@ -5,7 +5,8 @@ removed, under a name that no id can have.
 """
 
 import fcntl
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -42,8 +43,9 @@ class VolumeFolder:
         self._hidden.rename(self.path)
         sync_folder(self.path.parent)
 
-    def relabel(self, record: VolumeRecord) -> None:
-        _write_label(self.path, record)
+    def relabel(self) -> None:
+        if self.is_ours():
+            _write_label(self.path, self._record)
 
     def remove(self) -> None:
         if self.is_ours():
@@ -56,7 +58,7 @@ class VolumeFolder:
     def held(self) -> Iterator[None]:
         """Our tools inherit this lock, so it also waits for one that outlived a killed agent."""
         if not self.is_ours():
-            raise Unavailable(f"{self.path} is missing or has lost its label; is its disk mounted?")
+            raise Unavailable(f"{self.path} is missing or has lost its label")
         with open_folder(self.path) as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             self._lock = (lock,)
@@ -65,14 +67,20 @@ class VolumeFolder:
             finally:
                 self._lock = ()
 
-    def run(self, tool: str, *arguments: object, deadline: float = 600) -> str:
-        return programs.run(tool, *arguments, deadline=deadline, inherit=self._lock)
+    def run(
+        self, tool: str, *arguments: object, deadline: float = 600, accept: Collection[int] = (0,)
+    ) -> str:
+        return programs.run(tool, *arguments, deadline=deadline, inherit=self._lock, accept=accept)
+
+
+def is_hidden_folder(name: str) -> bool:
+    return re.fullmatch(r"\.[0-9a-f]{32}", name) is not None
 
 
 def read_label(folder: Path) -> VolumeRecord | None:
     try:
         return msgspec.json.decode((folder / _LABEL).read_bytes(), type=VolumeRecord)
-    except (FileNotFoundError, NotADirectoryError, msgspec.DecodeError):
+    except (FileNotFoundError, NotADirectoryError, PermissionError, msgspec.DecodeError):
         return None
 
 

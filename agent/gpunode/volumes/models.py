@@ -10,10 +10,11 @@ OwnerId = Annotated[int, Meta(ge=0, lt=2**32 - 1)]
 
 
 class Pool(Struct, frozen=True, kw_only=True):
-    """`free` is the capacity less the volumes' sizes."""
+    """`free` is the capacity less the volumes' sizes. Sizes round up to `size_step`."""
 
     name: str
     kind: str
+    filesystem: str | None = None
     path: str
     capacity: int
     free: int | None
@@ -21,6 +22,15 @@ class Pool(Struct, frozen=True, kw_only=True):
     can_grow: bool
     can_shrink: bool
     minimum_size: int
+    size_step: int
+
+
+class AutoGrowRequest(Struct, frozen=True, kw_only=True):
+    """Once the volume is fuller than `threshold`, it grows by `step`, up to `maximum`."""
+
+    threshold: Annotated[float, Meta(ge=0.01, lt=1)] = 0.8
+    step: Size
+    maximum: Size
 
 
 class VolumeRequest(Struct, frozen=True, kw_only=True):
@@ -31,6 +41,7 @@ class VolumeRequest(Struct, frozen=True, kw_only=True):
     shared: bool = False
     uid: OwnerId | None = None
     gid: OwnerId | None = None
+    auto_grow: AutoGrowRequest | None = None
 
 
 class ResizeRequest(Struct, frozen=True, kw_only=True):
@@ -38,6 +49,12 @@ class ResizeRequest(Struct, frozen=True, kw_only=True):
 
     to: Size | None = None
     by: Size | None = None
+
+
+class AutoGrow(Struct, frozen=True, kw_only=True):
+    threshold: float = 0.8
+    step: int
+    maximum: int
 
 
 class VolumeSpec(Struct, frozen=True, kw_only=True):
@@ -48,6 +65,7 @@ class VolumeSpec(Struct, frozen=True, kw_only=True):
     shared: bool
     uid: int
     gid: int
+    auto_grow: AutoGrow | None = None
 
 
 class Failure(Struct, frozen=True):

@@ -10,12 +10,14 @@ from gpunode.volumes.models import Failure, VolumeSpec
 class VolumeRecord(Struct, frozen=True, kw_only=True):
     id: str
     nonce: str  # tells this volume's folder from an earlier or foreign one of the same name
-    kind: str  # kind and pool_path outlive a change of the pool's settings
+    backend: str  # these three outlive a change of the pool's settings
     pool_path: str
+    size_step: int
     generation: int = 1
     spec: VolumeSpec
     first_spec: VolumeSpec  # a late retry of the creating PUT is no conflict
     size: int = 0  # the size last confirmed on disk; 0 until the volume is made
+    claims: list[str] = []
     deleting: bool = False
     error: Failure | None = None
 

@@ -1,14 +1,21 @@
-"""What may be created and resized. Pure functions, which raise their refusals."""
+"""What may be created, resized, claimed and deleted. Pure functions, which raise their refusals."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from gpunode.errors import Conflict, Invalid, NoCapacity, Unsupported
+from gpunode.errors import Conflict, InUse, Invalid, NoCapacity, Unsupported
 from gpunode.units import format_size, round_up
-from gpunode.volumes.models import Pool, ResizeRequest, VolumeRequest, VolumeSpec
+from gpunode.volumes.models import AutoGrow, Pool, ResizeRequest, VolumeRequest, VolumeSpec
 from gpunode.volumes.record import VolumeRecord
 
 Direction = Literal["grow", "shrink"]
+# When a back end can resize: while a job uses the volume, only while none does, or not at all.
+Resizing = Literal["online", "offline", "never"]
+
+_MAX_CLAIMS = 1000
+_MAX_NAMED = 10
 
 
 @dataclass(frozen=True)
@@ -19,13 +26,21 @@ class Agent:
     gid: int
 
 
-def normalise(request: VolumeRequest, pool: str, step: int, uid: int, gid: int) -> VolumeSpec:
+def normalise(request: VolumeRequest, pool: str, step: int, agent: Agent) -> VolumeSpec:
+    growth = request.auto_grow
     return VolumeSpec(
         size=round_up(request.size, step),
         pool=pool,
         shared=request.shared,
-        uid=uid if request.uid is None else request.uid,
-        gid=gid if request.gid is None else request.gid,
+        uid=agent.uid if request.uid is None else request.uid,
+        gid=agent.gid if request.gid is None else request.gid,
+        auto_grow=None
+        if growth is None
+        else AutoGrow(
+            threshold=growth.threshold,
+            step=round_up(growth.step, step),
+            maximum=round_up(growth.maximum, step),
+        ),
     )
 
 
@@ -39,20 +54,35 @@ def check_create(spec: VolumeSpec, pool: Pool, agent: Agent) -> None:
     _require_room(spec.size, pool)
 
 
+def check_auto_grow(spec: VolumeSpec, growing: Resizing) -> None:
+    if spec.auto_grow is None:
+        return
+    if spec.shared or growing != "online":
+        subject = "a shared volume" if spec.shared else f"a volume of pool {spec.pool}"
+        raise Unsupported(f"{subject} cannot grow while it is in use, so it takes no auto_grow")
+    if spec.auto_grow.maximum < spec.size:
+        raise Invalid(
+            f"auto_grow.maximum ({format_size(spec.auto_grow.maximum)}) is below the size "
+            f"({format_size(spec.size)})",
+            maximum=spec.auto_grow.maximum,
+            size=spec.size,
+        )
+
+
 def require_same(record: VolumeRecord, spec: VolumeSpec) -> None:
     """For a PUT without If-Match on a volume that exists."""
     if spec not in (record.spec, record.first_spec):
         raise Conflict(
             f"volume {record.id} exists with {_differences(record.spec, spec)}; "
-            "grow or shrink it, or choose another id",
+            "send If-Match to change it, or choose another id",
             generation=record.generation,
         )
 
 
-def require_only_size_changes(record: VolumeRecord, spec: VolumeSpec) -> None:
+def require_changeable(record: VolumeRecord, spec: VolumeSpec) -> None:
     """For a PUT with If-Match."""
-    if fixed := _differences(record.spec, spec, ignore=("size",)):
-        raise Conflict(f"only a volume's size can change, and {record.id} has {fixed}")
+    if fixed := _differences(record.spec, spec, ignore=("size", "auto_grow")):
+        raise Conflict(f"only size and auto_grow can change, and volume {record.id} has {fixed}")
 
 
 def target_size(
@@ -86,18 +116,25 @@ def target_size(
     return target
 
 
-def check_resize(record: VolumeRecord, target: int, pool: Pool, used: int | None) -> None:
-    is_growth = target > record.spec.size
+def require_resizable(record: VolumeRecord, direction: Direction, resizing: Resizing) -> None:
     if record.spec.shared:
         raise Unsupported(f"volume {record.id} is shared, and a shared volume does not resize")
-    if not (pool.can_grow if is_growth else pool.can_shrink):
-        verb = "grow" if is_growth else "shrink"
-        raise Unsupported(f"pool {pool.name} ({pool.kind}) cannot {verb} its volumes")
-    if is_growth:
+    if resizing == "never":
+        raise Unsupported(f"pool {record.spec.pool} cannot {direction} its volumes")
+
+
+def check_resize(
+    record: VolumeRecord, target: int, pool: Pool, resizing: Resizing, used: int | None
+) -> None:
+    direction: Direction = "grow" if target > record.spec.size else "shrink"
+    require_resizable(record, direction, resizing)
+    if direction == "grow":
         _require_room(target - record.reserved, pool)
     else:
         _require_minimum(target, pool)
         require_above_use(record.id, target, used or 0)
+    if resizing == "offline":
+        require_unheld(record, [], f"it can {direction} only while idle")
 
 
 def require_above_use(volume_id: str, target: int, used: int) -> None:
@@ -108,6 +145,32 @@ def require_above_use(volume_id: str, target: int, used: int) -> None:
             used=used,
             wanted=target,
         )
+
+
+def require_unheld(record: VolumeRecord, users: Sequence[str], consequence: str) -> None:
+    """`users` are the processes and mounts that have the volume in use."""
+    if holders := [*(f"claim {name}" for name in record.claims), *users]:
+        more = f" and {len(holders) - _MAX_NAMED} more" if len(holders) > _MAX_NAMED else ""
+        named = ", ".join(holders[:_MAX_NAMED]) + more
+        raise InUse(
+            f"volume {record.id} is held by {named}, and {consequence}",
+            claims=record.claims,
+        )
+
+
+def check_claim(record: VolumeRecord) -> None:
+    if not record.spec.shared:
+        require_unheld(record, [], "only a shared volume takes several claims")
+    if len(record.claims) >= _MAX_CLAIMS:
+        raise NoCapacity(f"volume {record.id} has {_MAX_CLAIMS} claims", limit=_MAX_CLAIMS)
+
+
+def automatic_size(spec: VolumeSpec, taken: int, free: int, size_step: int) -> int:
+    """The size that `auto_grow` wants with that much taken, as far as the pool allows."""
+    assert spec.auto_grow
+    shortfall = max(math.ceil(taken / spec.auto_grow.threshold) - spec.size, 0)
+    wanted = min(spec.size + round_up(shortfall, spec.auto_grow.step), spec.auto_grow.maximum)
+    return max(min(wanted, spec.size + free // size_step * size_step), spec.size)
 
 
 def _require_minimum(size: int, pool: Pool) -> None:

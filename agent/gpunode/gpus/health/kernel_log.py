@@ -1,7 +1,6 @@
 """Follows the kernel log: the device itself, or a FIFO or a growing file in its place."""
 
 import asyncio
-import ctypes
 import os
 import stat
 from contextlib import ExitStack, suppress
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from gpunode.gpus.health.log_lines import Record, Skip, split_record
+from gpunode.host import libc
 
 _CHUNK = 16 * 1024  # the device gives one record a read, of at most 8 KiB
 _IN_MODIFY = 2
@@ -30,8 +30,12 @@ class KernelLog:
             self._log = self._signal = os.open(path, access | os.O_NONBLOCK)
             opened.callback(os.close, self._log)
             if self._kind == stat.S_IFREG:
-                self._signal = _watch_for_writes(path)
+                # A regular file always polls as readable, so inotify tells when it has grown.
+                self._signal = libc.call(
+                    "inotify_init1", os.O_NONBLOCK | os.O_CLOEXEC, about="inotify"
+                )
                 opened.callback(os.close, self._signal)
+                libc.call("inotify_add_watch", self._signal, bytes(path), _IN_MODIFY, about=path)
                 os.lseek(self._log, position, os.SEEK_SET)
             self._opened = opened.pop_all()
 
@@ -83,15 +87,3 @@ class KernelLog:
             return []
         self.position = record.sequence + 1
         return [record]
-
-
-def _watch_for_writes(path: Path) -> int:
-    """A regular file always polls as readable, so inotify tells when it has grown."""
-    libc = ctypes.CDLL(None, use_errno=True)
-    watcher: int = libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
-    if watcher >= 0 and libc.inotify_add_watch(watcher, os.fsencode(path), _IN_MODIFY) >= 0:
-        return watcher
-    code = ctypes.get_errno()
-    if watcher >= 0:
-        os.close(watcher)
-    raise OSError(code, f"inotify: {os.strerror(code)}", str(path))

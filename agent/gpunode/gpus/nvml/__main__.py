@@ -19,6 +19,7 @@ from gpunode.gpus.nvml.events import XidListener
 from gpunode.gpus.nvml.profiling import Profiler
 from gpunode.gpus.nvml.queries import ask
 from gpunode.gpus.sample import Refusal, Sample, XidEvent
+from gpunode.host import libc
 
 _PR_SET_PDEATHSIG = 1
 _REOPEN_SECONDS = 60
@@ -87,7 +88,7 @@ def serve(library: str, send: Send) -> None:
 
 def main() -> None:
     # A probe that hangs in the driver never sees its input close, yet must end with the agent.
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    libc.call("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != int(sys.argv[2]):
         return  # it died before that took effect
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)

@@ -2,60 +2,92 @@
 
 import os
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
+from gpunode.conditions import Condition
+from gpunode.errors import Unavailable
+from gpunode.host.files import sync_folder
 from gpunode.volumes.folder import VolumeFolder
 from gpunode.volumes.record import VolumeRecord
+from gpunode.volumes.rules import Direction, Resizing
+
+POOL_MARKER = ".gpunode-pool"
+
+
+@dataclass(frozen=True)
+class Use:
+    used: int
+    taken: int  # all of the size that the job cannot write any more, overhead included
 
 
 class Backend(ABC):
-    """One volume's storage. Every method blocks, and can be repeated after a kill at any point."""
+    """One volume's storage. Every method blocks, and can be repeated after a kill at any point.
 
-    enforced: ClassVar[bool]
-    minimum_size: ClassVar[int]
-    size_step: ClassVar[int]
+    The defaults are those of a plain folder in the pool.
+    """
+
+    kind: ClassVar[str]
+    filesystem: ClassVar[str | None] = None
+    enforced: ClassVar[bool] = True
+    preallocates: ClassVar[bool] = False
+    takes_whole_pool: ClassVar[bool] = False
+    minimum_size: ClassVar[int] = 1
+    size_step: ClassVar[int] = 1
+    data_folder: ClassVar[str] = "data"
 
     def __init__(self, record: VolumeRecord) -> None:
         self.record = record
         self.folder = VolumeFolder(record)
+        self.data_path = self.folder.path / self.data_folder
 
     @classmethod
-    @abstractmethod
     def obstacle(cls, pool_path: Path) -> str | None:
-        """Why this kind cannot work there, with the fix; None if it can."""
+        """Why this kind cannot work there, with the fix."""
+        return None
 
-    @property
-    @abstractmethod
-    def data_path(self) -> Path:
-        """The job's folder."""
+    @classmethod
+    def is_present(cls, pool_path: Path) -> bool:
+        """Tells the pool's disk from the bare mount point that it leaves behind."""
+        return (pool_path / POOL_MARKER).exists()
 
-    @abstractmethod
+    @classmethod
+    def resizing(cls, direction: Direction) -> Resizing:
+        """Does not block."""
+        return "online"
+
     def create(self) -> None:
         """Makes the storage at the spec's size. No job has seen it yet."""
+        self.data_path.mkdir(mode=0o700, exist_ok=True)
+        os.chown(self.data_path, self.record.spec.uid, self.record.spec.gid)
+        # A shared volume is for its group, whose members must be able to use each other's files.
+        self.data_path.chmod(0o2770 if self.record.spec.shared else 0o700)
+        sync_folder(self.data_path)
+        sync_folder(self.data_path.parent)
 
-    @abstractmethod
     def attach(self) -> None:
         """Makes `data_path` usable, as after a reboot."""
+        if not self.data_path.is_dir():
+            raise Unavailable(f"{self.data_path} is missing")
 
     @abstractmethod
     def resize(self, size: int) -> None:
         """Reaches `size` from any half-done resize. Raises NoCapacity if it does not fit."""
 
-    @abstractmethod
-    def detach(self) -> None:
+    def detach(self) -> None:  # noqa: B027
         """Lets go of the storage so that it can be removed. Raises InUse if something holds it."""
 
     @abstractmethod
-    def used(self, *, exact: bool) -> int:
-        """Bytes that the job's data takes. `exact` may cost a sync."""
+    def measure(self, *, exact: bool) -> Use:
+        """`exact` may cost a sync."""
 
-    @abstractmethod
-    def footprint(self, used: int) -> int:
-        """Bytes that the volume takes from the pool's filesystem."""
+    def audit(self) -> Condition | None:
+        """Periodic upkeep, which may be slow. Returns what is amiss."""
+        return None
 
-    def make_data_folder(self) -> None:
-        self.data_path.mkdir(mode=0o700, exist_ok=True)
-        os.chown(self.data_path, self.record.spec.uid, self.record.spec.gid)
-        # A shared volume is for its group, whose members must be able to use each other's files.
-        self.data_path.chmod(0o2770 if self.record.spec.shared else 0o700)
+    def _filesystem_use(self) -> Use:
+        """For a volume that has a filesystem to itself."""
+        disk = os.statvfs(self.data_path)
+        used = (disk.f_blocks - disk.f_bfree) * disk.f_frsize
+        return Use(used, max(self.record.size - disk.f_bavail * disk.f_frsize, used))

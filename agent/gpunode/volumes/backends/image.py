@@ -1,167 +1,167 @@
-"""One preallocated btrfs image to a volume, mounted through a loop device."""
+"""One preallocated image to a volume, mounted through a loop device. Filesystems build on this."""
 
 import errno
+import fcntl
 import os
+import time
+from abc import abstractmethod
 from contextlib import suppress
 from pathlib import Path
+from typing import ClassVar
 
-from gpunode.errors import InUse, NoCapacity, Unavailable
-from gpunode.host import mounts, programs
+from gpunode.conditions import Condition
+from gpunode.errors import InUse, NoCapacity, explain
+from gpunode.host import programs
 from gpunode.host.files import read_attribute, sync_folder
 from gpunode.host.programs import ProgramFailed
-from gpunode.units import GIB, MIB, format_size
+from gpunode.units import MIB, format_size
 from gpunode.volumes.backends.base import Backend
 
-_PACKAGES = {"mkfs.btrfs": "btrfs-progs", "btrfs": "btrfs-progs", "losetup": "util-linux"}
-# Discard would punch holes in the image, and copy-on-write makes overwrites need free space.
-_MOUNT_OPTIONS = "nosuid,nodev,noatime,nodiscard,nodatacow"
-# Mixed block groups waste less and shrink further, but mkfs.btrfs advises them only below this.
-_MIXED_BELOW = 5 * GIB
-_RESIZE_DEADLINE = 24 * 3600  # a shrink moves data
+_LOOP_SET_CAPACITY, _LOOP_SET_DIRECT_IO = 0x4C07, 0x4C08
+_UNMOUNT_TRIES = 3
 
 
-class BtrfsImage(Backend):
-    enforced = True
-    minimum_size = 256 * MIB  # btrfs refuses any resize to less
+class Image(Backend):
+    kind = "image"
+    preallocates = True
     size_step = MIB
+    # One level down, so that while nothing is mounted a job finds no folder to fill.
+    data_folder = "mnt/data"
+    packages: ClassVar[dict[str, str]]  # by tool
+    mount_options: ClassVar[str] = "nosuid,nodev,noatime,nodiscard"  # discard punches the image
 
     @classmethod
     def obstacle(cls, pool_path: Path) -> str | None:
         if os.geteuid() != 0:
             return 'loop mounts need root; run as root, or use kind = "directory"'
-        for tool, package in _PACKAGES.items():
+        for tool, package in (cls.packages | {"losetup": "util-linux"}).items():
             if programs.find(tool) is None:
                 return f"{tool} is not installed; install the package {package}"
         try:
             programs.run("losetup", "--find")
-            if "btrfs" not in (read_attribute(Path("/proc/filesystems")) or "").split():
-                programs.run("modprobe", "btrfs")
+            if cls.filesystem not in (read_attribute(Path("/proc/filesystems")) or "").split():
+                programs.run("modprobe", cls.filesystem)
         except ProgramFailed as error:
-            return f'it needs loop devices and btrfs ({error}); or use kind = "directory"'
+            return (
+                f'it needs loop devices and {cls.filesystem} ({error}); or use kind = "directory"'
+            )
+        return None
+
+    def create(self) -> None:
+        self.detach()
+        self.image.unlink(missing_ok=True)
+        self.image.touch(mode=0o600)
+        self.allocate(self.record.spec.size)
+        self.make_filesystem()
+        self.mount_point.mkdir(mode=0o700, exist_ok=True)
+        self._mount()
+        super().create()
+        sync_folder(self.folder.path)
+
+    @abstractmethod
+    def make_filesystem(self) -> None: ...
+
+    def attach(self) -> None:
+        if not self.mount_point.is_mount():
+            self._mount()
+        super().attach()
+
+    def detach(self) -> None:
+        if self.mount_point.is_mount():
+            self._unmount()
+        for device in self._loop_devices():
+            if _is_mounted_elsewhere(device):
+                self._mount()
+                raise InUse(f"volume {self.record.id} is still mounted in another mount namespace")
+            self.folder.run("losetup", "--detach", device)
+
+    def audit(self) -> Condition | None:
+        name = f"volume {self.record.id}"
+        if os.statvfs(self.data_path).f_flag & os.ST_RDONLY:
+            return Condition("volume_read_only", f"{name} has gone read-only; see the kernel log")
+        # fstrim punches holes, whatever the mount's options.
+        if (image := self.image.stat()).st_blocks * 512 < image.st_size:
+            try:
+                with self.folder.held():
+                    self.allocate(self.image.stat().st_size)
+            except (OSError, NoCapacity) as error:
+                return Condition(
+                    "volume_not_allocated", f"{name} may lose writes: {explain(error)}"
+                )
         return None
 
     @property
-    def data_path(self) -> Path:
-        # One level down, so that while nothing is mounted a job finds no folder to fill.
-        return self._mount_point / "data"
-
-    def create(self) -> None:
-        size = self.record.spec.size
-        self.detach()
-        self._image.unlink(missing_ok=True)
-        self._image.touch(mode=0o600)
-        self._allocate(size)
-        mixed = ["--mixed"] if size < _MIXED_BELOW else []
-        self.folder.run("mkfs.btrfs", "-qK", "-m", "single", "-d", "single", *mixed, self._image)
-        self._mount_point.mkdir(mode=0o700, exist_ok=True)
-        self.attach()
-        self.make_data_folder()
-        self._sync()
-        sync_folder(self.folder.path)
-
-    def attach(self) -> None:
-        if self._mount_point.is_mount():
-            return
-        device = self.folder.run("losetup", "--find", "--show", "--nooverlap", self._image).strip()
-        try:
-            # Without direct I/O the data is cached twice. Not every filesystem offers it.
-            with suppress(ProgramFailed):
-                self.folder.run("losetup", "--direct-io=on", device)
-            self.folder.run("mount", "-t", "btrfs", "-o", _MOUNT_OPTIONS, device, self._mount_point)
-        except ProgramFailed:
-            self.folder.run("losetup", "--detach", device)
-            raise
-
-    def resize(self, size: int) -> None:
-        self.attach()
-        device = self._mounted_device()
-        # The image is never smaller than its filesystem: it grows first and shrinks last.
-        if self._image.stat().st_size <= size:
-            self._allocate(size)
-            self.folder.run("losetup", "--set-capacity", device)
-        self._resize_filesystem(size)
-        if self._image.stat().st_size > size:
-            self._sync()
-            os.truncate(self._image, size)
-            self.folder.run("losetup", "--set-capacity", device)
-
-    def detach(self) -> None:
-        if self._mount_point.is_mount():
-            try:
-                self.folder.run("umount", self._mount_point)
-            except ProgramFailed as error:
-                if "busy" in error.detail:
-                    raise InUse(f"a process or a mount is using {self.data_path}") from error
-                raise
-        for device in self._loop_devices():
-            if _is_mounted_elsewhere(device):
-                self.attach()
-                raise InUse(f"{self.data_path} is still mounted elsewhere, as in a container")
-            self.folder.run("losetup", "--detach", device)
-
-    def used(self, *, exact: bool) -> int:
-        if exact:
-            self._sync()
-        status = os.statvfs(self.data_path)
-        return (status.f_blocks - status.f_bfree) * status.f_frsize
-
-    def footprint(self, used: int) -> int:
-        return self._image.stat().st_blocks * 512
-
-    @property
-    def _image(self) -> Path:
+    def image(self) -> Path:
         return self.folder.path / "disk.img"
 
     @property
-    def _mount_point(self) -> Path:
-        return self.folder.path / "mnt"
+    def mount_point(self) -> Path:
+        return self.data_path.parent
 
-    def _allocate(self, size: int) -> None:
+    def allocate(self, size: int) -> None:
         """A sparse image would accept writes that a full disk then loses."""
-        with self._image.open("r+b") as image:
-            before, disk = os.fstat(image.fileno()), os.fstatvfs(image.fileno())
+        with self.image.open("r+b") as image:
+            before = os.fstat(image.fileno())
+            self.require_disk_space(size - before.st_blocks * 512)
             try:
-                # Checked first, since a failed allocation fills the disk for everyone meanwhile.
-                if size - before.st_blocks * 512 > disk.f_bavail * disk.f_frsize:
-                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
                 os.posix_fallocate(image.fileno(), 0, size)
             except OSError as error:
                 image.truncate(before.st_size)
                 if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                     raise NoCapacity(
-                        f"the disk under {self.record.pool_path} has no room "
-                        f"for an image of {format_size(size)}",
-                        wanted=size,
+                        f"cannot allocate {format_size(size)}: {explain(error)}"
                     ) from error
                 raise
             os.fsync(image.fileno())
 
-    def _resize_filesystem(self, size: int) -> None:
-        try:
-            self.folder.run(
-                "btrfs", "filesystem", "resize", size, self._mount_point, deadline=_RESIZE_DEADLINE
+    def require_disk_space(self, wanted: int) -> None:
+        """Checked first, since running into the end would fill the disk for everyone meanwhile."""
+        disk = os.statvfs(self.folder.path)
+        if wanted > (free := disk.f_bavail * disk.f_frsize):
+            raise NoCapacity(
+                f"the disk under {self.record.pool_path} has {format_size(free)} free, "
+                f"and this needs {format_size(wanted)}",
+                free=free,
+                wanted=wanted,
             )
-        except ProgramFailed as error:
-            if os.strerror(errno.ENOSPC) in error.detail:
-                raise NoCapacity(
-                    f"btrfs refused to shrink to {format_size(size)}, as it needs slack "
-                    "to move data; try a larger size",
-                    wanted=size,
-                ) from error
+
+    def announce_size(self, device: str) -> None:
+        _control_loop(device, _LOOP_SET_CAPACITY)
+
+    def _mount(self) -> None:
+        device = self.folder.run("losetup", "--find", "--show", "--nooverlap", self.image).strip()
+        with suppress(
+            OSError
+        ):  # without direct I/O data is cached twice, but not every disk has it
+            _control_loop(device, _LOOP_SET_DIRECT_IO, 1)
+        try:
+            options = ("-t", self.filesystem, "-o", self.mount_options)
+            self.folder.run("mount", *options, device, self.mount_point)
+        except ProgramFailed:
+            self.folder.run("losetup", "--detach", device)
             raise
 
-    def _sync(self) -> None:
-        programs.run("btrfs", "filesystem", "sync", self._mount_point, deadline=_RESIZE_DEADLINE)
-
-    def _mounted_device(self) -> str:
-        if (mount := mounts.at(self._mount_point)) is None:
-            raise Unavailable(f"{self._mount_point} is not mounted")
-        return mount.source
+    def _unmount(self) -> None:
+        for tries_left in reversed(range(_UNMOUNT_TRIES)):
+            try:
+                self.folder.run("umount", self.mount_point)
+                return
+            except ProgramFailed as error:
+                if "busy" not in error.detail:
+                    raise
+                if not tries_left:
+                    raise InUse(f"a process or a mount is using volume {self.record.id}") from error
+                time.sleep(0.05)  # our own measuring holds it for a moment now and then
 
     def _loop_devices(self) -> list[str]:
-        if not self._image.exists():
+        if not self.image.exists():
             return []
-        return self.folder.run("losetup", "-nO", "NAME", "--associated", self._image).split()
+        return self.folder.run("losetup", "-nO", "NAME", "--associated", self.image).split()
+
+
+def _control_loop(device: str, request: int, argument: int = 0) -> None:
+    with Path(device).open("rb", buffering=0) as loop:
+        fcntl.ioctl(loop, request, argument)
 
 
 def _is_mounted_elsewhere(device: str) -> bool:

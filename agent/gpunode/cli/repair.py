@@ -1,0 +1,40 @@
+"""`gpunode repair`."""
+
+import asyncio
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gpunode import config
+from gpunode.cli import output
+from gpunode.host.lock import own_root
+from gpunode.layout import Layout
+
+
+def repair(
+    config_file: Annotated[
+        Path | None, typer.Option("--config", metavar="FILE", help="The agent's, for its pools.")
+    ] = None,
+    root: Annotated[Path | None, typer.Option(envvar="GPUNODE_ROOT", metavar="DIR")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what it would do.")] = False,
+) -> None:
+    """Rebuild a broken store from the volumes' labels. Stop the agent first."""
+    from gpunode.node import (
+        repair as rebuilding,
+    )  # most of the daemon, which no other command needs
+
+    layout = Layout(root or Path("/"))
+    settings = config.find(config_file, root)
+    with own_root(layout, advice="stop it first, with `systemctl stop gpunode`"):
+        result = asyncio.run(rebuilding.repair(layout, settings, dry_run=dry_run))
+    output.print_facts(
+        {
+            "Store": result.fault or "sound",
+            "Kept as": result.kept_as,
+            "Store id": result.store_id,
+            "Would adopt" if dry_run else "Adopted": ", ".join(result.adopted) or "no volumes",
+            "Other records saved": result.salvaged,
+        }
+    )
+    output.print_section(["left alone"], [[line] for line in result.left_alone])

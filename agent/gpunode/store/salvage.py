@@ -1,0 +1,34 @@
+"""Gets what can be got out of a store that will not open as usual. It blocks."""
+
+import shutil
+import tempfile
+import time
+from contextlib import closing, suppress
+from pathlib import Path
+
+from gpunode.store.database import Contents, Database
+
+_PARTS = ("", "-wal", "-shm")
+
+
+def read_copy(path: Path, scratch: Path) -> Contents:
+    """SQLite writes even in order to read, so a store on a full or read-only disk is copied."""
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        copy = Path(shutil.copyfile(path, Path(folder, path.name)))
+        with suppress(FileNotFoundError):
+            shutil.copyfile(f"{path}-wal", f"{copy}-wal")
+        with closing(Database(copy)) as database:
+            return database.read()
+
+
+def set_aside(path: Path) -> Path | None:
+    """Moves a broken store into backup/. Returns its new path, if there was one."""
+    kept = (
+        path.parent
+        / f"backup/store-broken-{time.strftime('%Y%m%dT%H%M%S')}-{time.time_ns() % 10**6}.db"
+    )
+    kept.parent.mkdir(mode=0o700, exist_ok=True)
+    for part in reversed(_PARTS):
+        with suppress(FileNotFoundError):
+            Path(f"{path}{part}").rename(f"{kept}{part}")
+    return kept if kept.exists() else None

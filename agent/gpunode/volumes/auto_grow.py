@@ -1,0 +1,100 @@
+"""Grows the volumes that ask for it, before their jobs run out of space."""
+
+import time
+from collections.abc import Awaitable, Callable
+
+import structlog
+
+from gpunode.conditions import Condition
+from gpunode.errors import Error
+from gpunode.host.tasks import Alarm
+from gpunode.store.revision import Revision
+from gpunode.units import GIB
+from gpunode.volumes import rules
+from gpunode.volumes.converger import Converger
+from gpunode.volumes.pools import Pools
+from gpunode.volumes.record import VolumeRecord
+from gpunode.volumes.usage import Usage
+
+log = structlog.get_logger()
+
+# A volume is looked at again before a writer this fast could take it past its threshold.
+_FASTEST_WRITER = 8 * GIB
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 10.0
+_PAUSE_WHEN_BLOCKED = 1.0
+
+
+class AutoGrower:
+    def __init__(
+        self,
+        converger: Converger,
+        usage: Usage,
+        pools: Pools,
+        revision: Revision,
+        grow: Callable[[VolumeRecord, int], Awaitable[object]],
+    ) -> None:
+        self._converger = converger
+        self._usage = usage
+        self._pools = pools
+        self._revision = revision
+        self._grow = grow
+        self._due: dict[str, tuple[VolumeRecord, float]] = {}
+        self._blocked: dict[str, str] = {}
+        self.alarm = Alarm()
+
+    def conditions(self) -> list[Condition]:
+        return [
+            Condition(
+                "auto_grow_blocked", f"volume {volume_id} is filling up and cannot grow: {why}"
+            )
+            for volume_id, why in self._blocked.items()
+        ]
+
+    async def run(self) -> None:
+        while True:
+            records = [r for r in self._converger.attached_records() if r.spec.auto_grow]
+            due, blocked = {}, dict(self._blocked)
+            for record in records:
+                last, next_look = self._due.get(record.id, (None, 0.0))
+                is_changed = record is not last and record.error is None
+                if is_changed or next_look <= time.monotonic():
+                    next_look = time.monotonic() + await self._tend(record)
+                due[record.id] = record, next_look
+            self._due = due
+            self._blocked = {name: why for name, why in self._blocked.items() if name in due}
+            if self._blocked != blocked:
+                self._revision.advance()
+            soonest = min((at - time.monotonic() for _, at in due.values()), default=_LONGEST_PAUSE)
+            await self.alarm.sleep(max(soonest, 0))
+
+    async def _tend(self, record: VolumeRecord) -> float:
+        """Returns how long the volume can be left alone."""
+        assert record.spec.auto_grow
+        if self._converger.is_working_on(record.id):
+            return _SHORTEST_PAUSE
+        if self._usage.is_due(record):
+            await self._usage.refresh(record)
+        if (use := self._usage.of(record)) is None:
+            return _PAUSE_WHEN_BLOCKED
+        self._blocked.pop(record.id, None)
+        if (slack := record.size * record.spec.auto_grow.threshold - use.taken) >= 0:
+            return min(max(slack / _FASTEST_WRITER, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+        if why := await self._try_to_grow(record, use.taken):
+            self._blocked[record.id] = why
+            return _PAUSE_WHEN_BLOCKED
+        return _SHORTEST_PAUSE
+
+    async def _try_to_grow(self, record: VolumeRecord, taken: int) -> str | None:
+        assert record.spec.auto_grow
+        if record.size >= record.spec.auto_grow.maximum:
+            return "it has reached auto_grow.maximum"
+        try:
+            free = self._pools.of(record).free or 0
+            size = rules.automatic_size(record.spec, taken, free, record.size_step)
+            if size == record.size:
+                return f"pool {record.spec.pool} is full"
+            await self._grow(record, size)
+        except Error as refusal:
+            return f"its growth was refused ({refusal.code})"
+        log.info("volume grows by itself", volume=record.id, size=size)
+        return None

@@ -1,0 +1,79 @@
+"""A btrfs image, which grows and shrinks while it is in use."""
+
+import errno
+import fcntl
+import os
+import struct
+import uuid
+from pathlib import Path
+from typing import ClassVar
+
+from gpunode.errors import NoCapacity
+from gpunode.host import mounts
+from gpunode.host.files import open_folder, read_number, sync_filesystem
+from gpunode.units import GIB, MIB, format_size
+from gpunode.volumes.backends.base import Use
+from gpunode.volumes.backends.image import Image
+
+_RESIZE, _FILESYSTEM_INFO = 0x50009403, 0x8400941F  # ioctls, from linux/btrfs.h
+# Mixed block groups waste less and shrink further, but mkfs.btrfs advises them only below this.
+_MIXED_BELOW = 5 * GIB
+
+
+class BtrfsImage(Image):
+    filesystem = "btrfs"
+    minimum_size = 256 * MIB  # btrfs refuses any resize to less
+    packages: ClassVar = {"mkfs.btrfs": "btrfs-progs"}
+    mount_options = Image.mount_options + ",nodatacow"  # or overwriting would need free space
+
+    def make_filesystem(self) -> None:
+        mixed = ["--mixed"] if self.record.spec.size < _MIXED_BELOW else []
+        self.folder.run("mkfs.btrfs", "-qK", "-m", "single", "-d", "single", *mixed, self.image)
+
+    def resize(self, size: int) -> None:
+        self.attach()
+        device = mounts.holding(self.mount_point).source
+        # The image is never smaller than its filesystem: it grows first and shrinks last.
+        if self.image.stat().st_size <= size:
+            self.allocate(size)
+            self.announce_size(device)
+        self._resize_filesystem(size)
+        if self.image.stat().st_size > size:
+            sync_filesystem(self.mount_point)
+            os.truncate(self.image, size)
+            self.announce_size(device)
+
+    def measure(self, *, exact: bool) -> Use:
+        if exact:
+            sync_filesystem(self.data_path)
+        use, pending = self._filesystem_use(), 0 if exact else self._pending_bytes()
+        return Use(min(use.used + pending, self.record.size), use.taken + pending)
+
+    def _resize_filesystem(self, size: int) -> None:
+        request = bytearray(struct.pack("8x4088s", str(size).encode()))
+        try:
+            with open_folder(self.mount_point) as root:
+                busy = fcntl.ioctl(root, _RESIZE, request)
+        except OSError as error:
+            if error.errno != errno.ENOSPC:
+                raise
+            raise NoCapacity(
+                f"btrfs refused to shrink to {format_size(size)}, as it needs slack "
+                "to move data; try a larger size",
+                wanted=size,
+            ) from error
+        if busy:  # btrfs has positive error codes of its own
+            raise OSError(errno.EBUSY, "btrfs is busy with a balance or another resize")
+
+    def _pending_bytes(self) -> int:
+        """statvfs counts written data only once it is flushed, which can take 30 seconds."""
+        info = bytearray(1024)
+        with open_folder(self.data_path) as folder:
+            fcntl.ioctl(folder, _FILESYSTEM_INFO, info)
+        space = Path(f"/sys/fs/btrfs/{uuid.UUID(bytes=bytes(info[16:32]))}/allocation")
+        if (space / "data").exists():
+            group, reserve = space / "data", 0
+        else:  # this also holds the reserve for metadata, which statvfs has counted
+            group, reserve = space / "mixed", read_number(space / "global_rsv_reserved") or 0
+        counts = [read_number(group / name) or 0 for name in ("bytes_may_use", "bytes_reserved")]
+        return max(sum(counts) - reserve, 0)

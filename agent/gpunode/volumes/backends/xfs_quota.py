@@ -1,0 +1,124 @@
+"""A folder with an XFS project quota: exact in both directions, and with no image in between."""
+
+import ctypes
+import fcntl
+import os
+import stat
+import struct
+from contextlib import suppress
+from pathlib import Path
+
+from gpunode.conditions import Condition
+from gpunode.errors import Conflict
+from gpunode.host import libc, mounts, trees
+from gpunode.host.files import open_folder, sync_filesystem
+from gpunode.units import KIB, MIB
+from gpunode.volumes import rules
+from gpunode.volumes.backends.base import Backend, Use
+
+# From linux/dqblk_xfs.h: quotactl's commands for project quotas, and the start of fs_disk_quota.
+_GET_QUOTA, _SET_LIMITS = 0x580302, 0x580402
+_QUOTA = struct.Struct("=bbHI6Q56x")
+_PROJECT_QUOTA, _BLOCK_LIMITS, _SECTOR = 2, 0b1100, 512
+# From linux/fs.h: the ioctls on struct fsxattr.
+_GET_ATTRIBUTES, _SET_ATTRIBUTES = 0x801C581F, 0x401C5820
+_ATTRIBUTES = struct.Struct("=5I8x")
+_INHERIT_PROJECT = 0x200
+
+
+class XfsQuota(Backend):
+    kind = "xfs-quota"
+    minimum_size = MIB
+    size_step = 4 * KIB
+
+    @classmethod
+    def obstacle(cls, pool_path: Path) -> str | None:
+        mount = mounts.holding(pool_path)
+        if mount.filesystem != "xfs" or "prjquota" not in mount.options:
+            return f"{pool_path} must be on XFS that is mounted with prjquota, and is not"
+        return None if os.geteuid() == 0 else "setting quotas needs root"
+
+    def create(self) -> None:
+        super().create()
+        with open_folder(self.data_path) as folder:
+            flags, extent_size, _, project, cow_size = _attributes(folder)
+            if project != self._project and any(self._quota()):
+                raise Conflict(f"XFS project {self._project} is taken; repeat the request")
+            wanted = (flags | _INHERIT_PROJECT, extent_size, 0, self._project, cow_size)
+            fcntl.ioctl(folder, _SET_ATTRIBUTES, _ATTRIBUTES.pack(*wanted))
+        self._set_limit(self.record.spec.size)
+
+    def attach(self) -> None:
+        super().attach()
+        if self._quota()[0] != self.record.size and self.record.step is None:
+            self._set_limit(self.record.size)  # xfs_repair can drop the limits
+
+    def resize(self, size: int) -> None:
+        # XFS accepts a limit below the use, and would then refuse every write.
+        if size < self.record.size:
+            rules.require_above_use(self.record.id, size, self.measure(exact=True).used)
+        self._set_limit(size)
+
+    def detach(self) -> None:
+        self._set_limit(0)
+
+    def measure(self, *, exact: bool) -> Use:
+        if exact:
+            sync_filesystem(self.data_path)  # also finishes freeing deleted files
+        self.data_path.stat()  # the quota outlives a folder that has gone
+        used = self._quota()[1]
+        return Use(used, used)
+
+    def audit(self) -> Condition | None:
+        """Linux lets a file's owner move it to another project, so each one is looked at."""
+        with open_folder(self.data_path) as root:
+            strays = self._has_left(root, ".", os.fstat(root))
+        strays += sum(self._has_left(*entry) for entry in trees.walk(self.data_path))
+        if not strays:
+            return None
+        return Condition(
+            "volume_left_project",
+            f"volume {self.record.id} has files outside its quota; to bring them back, run "
+            f"xfs_quota -x -c 'project -s -p {self.data_path} {self._project}'",
+        )
+
+    @property
+    def _project(self) -> int:
+        """Far above the ids that people give by hand, and the same after a rebuilt store."""
+        return 2**30 + int(self.record.nonce, 16) % 2**30
+
+    def _has_left(self, folder: int, name: str, status: os.stat_result) -> int:
+        is_folder = stat.S_ISDIR(status.st_mode)
+        if is_folder or stat.S_ISREG(status.st_mode):
+            with suppress(OSError):  # it has gone, or is a mount
+                entry = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+                try:
+                    flags, _, _, project, _ = _attributes(entry)
+                finally:
+                    os.close(entry)
+                return project != self._project or (is_folder and not flags & _INHERIT_PROJECT)
+        return False
+
+    def _quota(self) -> tuple[int, int]:
+        """The limit and the use, in bytes."""
+        try:
+            _, _, _, _, limit, _, _, _, used, _ = _QUOTA.unpack(self._control(_GET_QUOTA))
+        except FileNotFoundError:  # XFS has never heard of the project
+            return 0, 0
+        return limit * _SECTOR, used * _SECTOR
+
+    def _set_limit(self, size: int) -> None:
+        limits = (size // _SECTOR, size // _SECTOR, 0, 0, 0, 0)
+        self._control(
+            _SET_LIMITS, _QUOTA.pack(1, _PROJECT_QUOTA, _BLOCK_LIMITS, self._project, *limits)
+        )
+        sync_filesystem(self.folder.path)
+
+    def _control(self, command: int, quota: bytes = bytes(_QUOTA.size)) -> bytes:
+        device, buffer = mounts.holding(self.folder.path).source, ctypes.create_string_buffer(quota)
+        libc.call("quotactl", command, os.fsencode(device), self._project, buffer, about=device)
+        return buffer.raw[: _QUOTA.size]
+
+
+def _attributes(descriptor: int) -> tuple[int, ...]:
+    return _ATTRIBUTES.unpack(fcntl.ioctl(descriptor, _GET_ATTRIBUTES, bytes(_ATTRIBUTES.size)))

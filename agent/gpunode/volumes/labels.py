@@ -1,0 +1,37 @@
+"""Rebuilds volumes' records from the labels in their folders. It blocks."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from gpunode.volumes.backends.base import POOL_MARKER
+from gpunode.volumes.backends.kinds import BACKENDS
+from gpunode.volumes.folder import read_label
+from gpunode.volumes.record import VolumeRecord
+
+
+def read_pool(name: str, path: Path) -> Iterator[VolumeRecord | Path]:
+    """Yields a record for each labelled volume, and the path of anything else."""
+    for entry in sorted(set(os.listdir(path)) - {POOL_MARKER, "lost+found"}):
+        label = read_label(path / entry)
+        is_ours = (path / entry).lstat().st_uid == os.geteuid() and not (path / entry).is_symlink()
+        if label and is_ours and label.id == entry and label.backend in BACKENDS:
+            yield _rebuild(label, name, path)
+        else:
+            yield path / entry
+
+
+def _rebuild(label: VolumeRecord, pool: str, path: Path) -> VolumeRecord:
+    # The disk may have come back at another path, and nothing is deleted on a label's word.
+    record = replace(
+        label,
+        pool_path=str(path),
+        spec=replace(label.spec, pool=pool),
+        first_spec=replace(label.first_spec, pool=pool),
+        deleting=False,
+    )
+    # Creating starts from scratch, so storage that a job may have seen is never created again.
+    has_storage = len(os.listdir(record.folder)) > 1
+    return replace(record, size=record.spec.size) if has_storage and not record.size else record

@@ -1,0 +1,53 @@
+"""The volumes' records in the store."""
+
+from collections.abc import Collection
+
+from msgspec.structs import replace
+
+from gpunode.errors import NotFound
+from gpunode.store.store import Store, Transaction
+from gpunode.volumes.record import VolumeRecord
+
+_REMEMBERED_IDS = 1000
+
+
+class Records:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self._table = store.table("volume", VolumeRecord)
+        # The last generation of deleted volumes, so that an old ETag never fits a new namesake.
+        self._deleted = store.table("deleted-volume", int, watched=False)
+
+    def values(self) -> Collection[VolumeRecord]:
+        """None at all from a store that is partly unreadable: nothing may act on half of it."""
+        return self._table.values() if self.store.readable else ()
+
+    def get(self, volume_id: str) -> VolumeRecord | None:
+        return self._table.get(volume_id)
+
+    def require(self, volume_id: str) -> VolumeRecord:
+        self.store.require_readable()
+        if (record := self._table.get(volume_id)) is None:
+            raise NotFound(f"there is no volume {volume_id}")
+        return record
+
+    def first_generation(self, volume_id: str) -> int:
+        return self._deleted.get(volume_id, 0) + 1
+
+    def put(self, transaction: Transaction, record: VolumeRecord) -> None:
+        transaction.put(self._table, record.id, record)
+        transaction.delete(self._deleted, record.id)
+
+    def remove(self, transaction: Transaction, volume_id: str) -> None:
+        if record := self._table.get(volume_id):
+            if len(self._deleted) >= _REMEMBERED_IDS:
+                transaction.delete(self._deleted, next(iter(self._deleted)))
+            transaction.put(self._deleted, volume_id, record.generation)
+            transaction.delete(self._table, volume_id)
+
+    async def update(self, volume_id: str, *, is_new_wish: bool = False, **changes: object) -> None:
+        """Changes the record as it stands when the transaction starts."""
+        async with self.store.transaction() as transaction:
+            if record := self._table.get(volume_id):
+                generation = record.generation + is_new_wish
+                self.put(transaction, replace(record, generation=generation, **changes))
