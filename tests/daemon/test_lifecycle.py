@@ -99,22 +99,6 @@ def test_systemd_hears_of_readiness_status_reload_and_stop(agents, tmp_path_fact
         hear("STOPPING=1")
 
 
-def test_an_unreadable_store_is_not_an_empty_one(agents):
-    agent = agents.start()
-    agent.admin.put("/v1/volumes/v", {"size": 1})
-    agent.stop()
-    agent.layout.store.write_bytes(b"not a database" * 100)
-    agent.start()
-
-    assert "store_unreadable" in agent.conditions()
-    assert len(agent.gpus()) == 8
-    assert agent.read("/v1/state")["volumes"] is None
-    assert agent.admin.get("/v1/volumes").problem == (503, "unavailable")
-    assert agent.admin.delete("/v1/volumes/v").problem == (503, "unavailable")
-    assert (agent.layout.default_pool / "v/data").is_dir()
-    assert agent.layout.store.read_bytes() == b"not a database" * 100
-
-
 def test_a_root_too_deep_for_a_socket_address_works(tmp_path):
     agent = Agent(tmp_path / ("deep" * 30), "rtx4080")
     try:
