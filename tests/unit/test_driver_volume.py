@@ -6,8 +6,10 @@ import sys
 
 import pytest
 
+from gpunode.driver import assembly
+from gpunode.driver.survey import survey
 from gpunode.driver.volume import DriverVolume
-from gpunode.host.driver_root import loaded_module_version
+from gpunode.host.driver_root import DriverRoot, loaded_module_version
 from gpunode.sim import binaries
 from gpunode.sim.tree import Link
 from tests.support.driver_trees import TRIPLET, VERSION, libraries, make_root
@@ -164,6 +166,15 @@ def test_reuse_is_checked_and_damage_is_mended_without_touching_a_mapped_file(tm
         assemble(tmp_path)
         assert os.fstat(mapped.fileno()).st_nlink == 0
     assert snapshot(volume) == whole
+
+
+def test_a_file_that_changes_after_the_survey_does_not_enter(tmp_path):
+    root = make_root(tmp_path / "root")
+    found = survey(DriverRoot(root), VERSION)
+    os.truncate(root / LIB / f"libcuda.so.{VERSION}", 100)
+    contents = assembly.assemble(tmp_path / "volume", found)
+    assert "changed while it was copied" in contents.copy_error
+    assert not list((tmp_path / "volume/lib64").glob("*libcuda*"))
 
 
 KILLED_AT_STEP = """

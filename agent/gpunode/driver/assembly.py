@@ -4,6 +4,7 @@ A running container may have any file mapped, so nothing is ever removed or writ
 damaged file is the only kind that is replaced, and by a rename, which leaves its users their copy.
 """
 
+import errno
 import os
 import stat
 from contextlib import suppress
@@ -11,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gpunode.driver.models import Skipped
-from gpunode.driver.survey import Survey
+from gpunode.driver.survey import Source, Survey
 from gpunode.errors import explain
 from gpunode.host import elf
 from gpunode.host.files import replace_link, replacing
@@ -41,7 +42,7 @@ class Contents:
 
 def missing_bytes(volume: Path, found: Survey) -> int:
     sources = [source for name, source in found.files.items() if not (volume / name).exists()]
-    return sum(source.stat().st_size for source in sources if isinstance(source, Path))
+    return sum(source.size for source in sources if isinstance(source, Source))
 
 
 def assemble(volume: Path, found: Survey) -> Contents:
@@ -71,7 +72,7 @@ def assemble(volume: Path, found: Survey) -> Contents:
     return contents
 
 
-def _provide(volume: Path, name: str, source: Path | bytes | None) -> str | None:
+def _provide(volume: Path, name: str, source: Source | bytes | None) -> str | None:
     """Makes sure that the volume has a sound copy. Returns its SONAME."""
     try:
         return _check(volume, name)
@@ -84,11 +85,17 @@ def _provide(volume: Path, name: str, source: Path | bytes | None) -> str | None
             copy.write(source)
             copy.flush()
         else:
-            with source.open("rb") as original:
-                while os.sendfile(copy.fileno(), original.fileno(), None, 2**30):
-                    pass
+            _copy(source, copy.fileno())
         os.utime(copy.fileno(), (_SEAL, _SEAL))
-    return _check(volume, name)
+    return None if isinstance(source, bytes) else source.soname
+
+
+def _copy(source: Source, descriptor: int) -> None:
+    with source.path.open("rb") as original:
+        while os.sendfile(descriptor, original.fileno(), None, 2**30):
+            pass
+    if os.fstat(descriptor).st_size != source.size:
+        raise OSError(errno.EAGAIN, f"{source.path.name} changed while it was copied")
 
 
 def _check(volume: Path, name: str) -> str | None:

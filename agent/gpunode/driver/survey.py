@@ -5,7 +5,7 @@ import platform
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 
 from gpunode.driver import vendor_files
@@ -33,10 +33,19 @@ _PROGRAMS = (
 )
 
 
+@dataclass(frozen=True)
+class Source:
+    """A file of the host, as it was when it passed."""
+
+    path: Path
+    size: int
+    soname: str | None = None
+
+
 @dataclass
 class Survey:
     # By path inside the volume: the file to copy, or the content itself.
-    files: dict[str, Path | bytes] = field(default_factory=dict)
+    files: dict[str, Source | bytes] = field(default_factory=dict)
     # The `libNAME.so` links that the host has, by path inside the volume.
     bare_names: set[str] = field(default_factory=set)
     skipped: list[Skipped] = field(default_factory=list)
@@ -107,7 +116,7 @@ class _Surveyor:
         if (checked := self._inspect(name)) is None:
             return
         source, library = checked
-        if (real := _VERSIONED.fullmatch(source.name)) and real[2] != self._version:
+        if (real := _VERSIONED.fullmatch(source.path.name)) and real[2] != self._version:
             self._skip(name, f"it is a link to version {real[2]}")
         elif not library.is_shared:
             self._skip(name, "it is not a shared library")
@@ -119,7 +128,8 @@ class _Surveyor:
 
     def _add_vendor_file(self, inside: str, name: PurePosixPath) -> None:
         try:
-            self._found.files[inside] = vendor_files.load(self._regular_file(name), inside)
+            source = self._regular_file(name)
+            self._found.files[inside] = vendor_files.rewritten(source.path, inside) or source
         except (OSError, ValueError) as error:
             self._skip(name, explain(error))
 
@@ -135,20 +145,21 @@ class _Surveyor:
                         else:
                             self._found.files.setdefault(f"firmware/{name.name}", source)
 
-    def _inspect(self, name: PurePosixPath) -> tuple[Path, elf.Elf] | None:
+    def _inspect(self, name: PurePosixPath) -> tuple[Source, elf.Elf] | None:
         try:
             source = self._regular_file(name)
-            return source, elf.inspect(source)
+            facts = elf.inspect(source.path)
+            return replace(source, soname=facts.soname), facts
         except (OSError, elf.BadElf) as error:
             self._skip(name, explain(error))
             return None
 
-    def _regular_file(self, name: PurePosixPath) -> Path:
-        source = self._root.resolve(str(name))
-        self._found.inputs.add(source)
-        if not source.is_file():
+    def _regular_file(self, name: PurePosixPath) -> Source:
+        path = self._root.resolve(str(name))
+        self._found.inputs.add(path)
+        if not path.is_file():
             raise OSError("it is not a regular file, or a link to none")
-        return source
+        return Source(path, path.stat().st_size)
 
     def _first(self, names: Iterable[str]) -> PurePosixPath | None:
         for name in map(PurePosixPath, names):

@@ -31,12 +31,12 @@ def sources() -> dict[str, list[str]]:
     return found
 
 
-def load(source: Path, inside: str) -> Path | bytes:
+def rewritten(source: Path, inside: str) -> bytes | None:
     """RHEL names the library by its path on the host, which becomes its bare name here."""
     if inside == OPENCL:
         return f"{_bare(source.read_text().strip())}\n".encode()
     if not inside.endswith(".json"):
-        return source
+        return None
     try:
         document = json.loads(source.read_bytes(), object_hook=_with_bare_library)
     except (ValueError, RecursionError) as error:
