@@ -1,6 +1,7 @@
 """The loaded driver's volume: where it lies, and whether it needs work. It blocks."""
 
 import os
+import stat
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -77,7 +78,7 @@ class DriverVolume:
             conditions.append(Condition("driver_library_missing", detail))
         if not contents.copy_error:
             inside = (f"{volume}/{name}" for name in [*contents.files, *contents.links])
-            self._stamps = stamps | _stamps(inside)
+            self._stamps = stamps | _stamps([str(volume), *inside])
         return Assembled(version, volume, contents, conditions)
 
 
@@ -103,6 +104,8 @@ def _stamps(paths: Iterable[str]) -> dict[str, object]:
         try:
             status = os.lstat(path)
             stamps[path] = status.st_ino, status.st_size, status.st_mtime_ns
+            if stat.S_ISDIR(status.st_mode):  # a remount shows in nothing else
+                stamps[path] = stamps[path], os.statvfs(path).f_flag
         except OSError:
             stamps[path] = None
     return stamps
