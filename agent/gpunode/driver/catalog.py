@@ -19,12 +19,12 @@ ENV = {"NVIDIA_VISIBLE_DEVICES": "void"}
 _READ_ONLY = ["ro", "nosuid", "nodev", "bind"]
 # Where a loader looks with no ld.so.cache and no search path. Debian, Ubuntu and Arch search
 # /usr/lib, and RHEL and SUSE only /usr/lib64.
-_LOADER_FOLDERS = {
-    "lib64": ("/usr/lib", "/usr/lib64"),
-    "lib": ("/usr/lib/i386-linux-gnu",),
-    "bin": ("/usr/bin",),
-}
-_GBM_FOLDERS = (f"/usr/lib/{platform.machine()}-linux-gnu", "/usr/lib64")
+_LOADER_FOLDERS = ("/usr/lib", "/usr/lib64")
+# In each, glibc first tries a subfolder that images rarely use: tls up to 2.36, hwcaps from 2.33.
+_SUBFOLDERS = ("tls", "glibc-hwcaps/x86-64-v2")
+# Linkers, and programs that look for the driver by its path, try no subfolder.
+_SOUGHT_BY_PATH = ("libcuda.so", "libcuda.so.1", "libnvidia-ml.so", "libnvidia-ml.so.1")
+_GBM_FOLDERS = (f"/usr/lib/{platform.machine()}-linux-gnu/gbm", "/usr/lib64/gbm")
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,7 @@ class Catalog:
     dev: Path
     nodes: Nodes
     sockets: dict[str, Path]  # by path in the container
+    is_x86_64_v2: bool
 
     def devices(self) -> list[Device]:
         """A card in MIG mode is not offered whole."""
@@ -88,17 +89,27 @@ class Catalog:
         return mounts
 
     def loader_mounts(self) -> list[Mount]:
-        """Each library and program where it is found with the image's own search paths."""
+        """The libraries and programs, where they are found with the image's own search paths.
+
+        Each mount slows a container's start, so the libraries go as one folder where they can.
+        """
         contents = self.volume.contents
-        mounts = []
-        for name, file in sorted(
-            ({name: name for name in contents.files} | contents.links).items()
-        ):
-            folder, _, rest = name.partition("/")
-            is_gbm = name.startswith("lib64/gbm/")
-            for place in _GBM_FOLDERS if is_gbm else _LOADER_FOLDERS.get(folder, ()):
-                mounts.append(self._file(file, f"{place}/{rest}"))
+        mounts = [
+            self._file("lib64", f"{place}/{subfolder}")
+            for place in _LOADER_FOLDERS
+            for subfolder in _SUBFOLDERS
+            if self.is_x86_64_v2
+        ]
+        files = {name: name for name in contents.files} | contents.links
+        for name, file in sorted(files.items()):
+            folder, _, base = name.rpartition("/")
+            mounts += [self._file(file, f"{place}/{base}") for place in self._places(folder, base)]
         return mounts
+
+    def _places(self, folder: str, name: str) -> Sequence[str]:
+        if folder == "lib64" and (name in _SOUGHT_BY_PATH or not self.is_x86_64_v2):
+            return _LOADER_FOLDERS
+        return {"bin": ("/usr/bin",), "lib64/gbm": _GBM_FOLDERS}.get(folder, ())
 
     def _file(self, name: str, container_path: str) -> Mount:
         return Mount(f"{self.volume.path}/{name}", container_path, _READ_ONLY)

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from gpunode.conditions import Condition
@@ -13,10 +14,12 @@ from gpunode.driver.volume import DriverVolume
 from gpunode.gpus.inventory import Inventory
 from gpunode.gpus.sample import Card
 from gpunode.host.driver_root import DriverRoot, loaded_module_version
+from gpunode.host.files import read_attribute
 from gpunode.host.tasks import in_thread
 from gpunode.store.revision import Revision
 
 _PAUSE_SECONDS = 0.05  # a burst of changes elsewhere in the node costs one look
+_X86_64_V2 = {"cx16", "lahf_lm", "popcnt", "pni", "sse4_1", "sse4_2", "ssse3"}
 
 
 class DriverManager:
@@ -79,6 +82,7 @@ class DriverManager:
             dev=self._host.dev,
             nodes=provide_nodes(self._host, cards),
             sockets=self._find_sockets(),
+            is_x86_64_v2=_is_x86_64_v2(),
         )
 
     def _find_sockets(self) -> dict[str, Path]:
@@ -89,3 +93,9 @@ class DriverManager:
                     if (path := root.resolve(place)).exists():
                         found[name] = path
         return found
+
+
+@cache
+def _is_x86_64_v2() -> bool:
+    """Not from `host.proc`: containers run on the real processor, beside a simulated driver too."""
+    return _X86_64_V2.issubset((read_attribute(Path("/proc/cpuinfo")) or "").split())
