@@ -127,7 +127,7 @@ def test_flags_for_engines_without_cdi(agent):
     apptainer = shlex.split(
         agent.cli("driver", "flags", "--gpu", "6", "--engine", "apptainer").stdout
     )
-    assert f"--bind={volume}/lib64:/.singularity.d/libs:ro" in apptainer
+    assert f"--bind={volume}/bin/nvidia-smi:/usr/bin/nvidia-smi:ro" in apptainer
     assert f"--env=CUDA_VISIBLE_DEVICES={agent.gpus()[6]['uuid']}" in apptainer
 
 

@@ -57,9 +57,7 @@ async def flags(
 ) -> None:
     """Print the flags that give a container GPUs, for an engine without CDI."""
     names = [name for item in gpus or ["all"] for name in item.split(",")]
-    plan = await client.injection(
-        ["NVIDIA_DRIVER_CAPABILITIES=all"], gpus=names, keep_paths=engine == "docker"
-    )
+    plan = await client.injection(["NVIDIA_DRIVER_CAPABILITIES=all"], gpus=names, keep_paths=True)
     print(shlex.join(_docker_flags(plan) if engine == "docker" else _apptainer_flags(plan)))
 
 
@@ -93,12 +91,9 @@ def _docker_flags(plan: Injection) -> list[str]:
 
 
 def _apptainer_flags(plan: Injection) -> list[str]:
-    """Apptainer shares the host's /dev, and has a folder of its own on the library path."""
-    volume = plan.mounts[0]
+    """Apptainer shares the host's /dev, so only CUDA is held to the chosen GPUs."""
     return [
         *(f"--bind={_bind(mount)}" for mount in plan.mounts),
-        f"--bind={volume.host_path}/lib64:/.singularity.d/libs:ro",
-        f"--env=APPEND_PATH={volume.container_path}/bin",
         f"--env=CUDA_VISIBLE_DEVICES={','.join(plan.gpus)}",
     ]
 
