@@ -69,5 +69,12 @@ class Unavailable(Error):
 def explain(error: BaseException) -> str:
     """One line for any exception, without Python's `[Errno N]` noise."""
     if isinstance(error, OSError) and error.strerror:
-        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+        return (
+            printable(f"{error.filename}: {error.strerror}") if error.filename else error.strerror
+        )
     return str(error) or type(error).__name__
+
+
+def printable(text: str) -> str:
+    """File names and requests may hold bytes that are not UTF-8, which JSON cannot carry."""
+    return text.encode(errors="replace").decode()

@@ -85,6 +85,9 @@ def test_the_spec_follows_mig_lost_cards_and_sockets(agents):
         daemon.bind(address)
     until(lambda: "/run/nvidia-persistenced/socket" in mounts(agent))
 
+    agent.admin.put("/v1/driver/release", {"seconds": 600})
+    until(lambda: "0:1" not in nodes(agent) and "2" in nodes(agent))
+
 
 def test_an_upgrade_keeps_the_modules_volume_and_a_new_module_gets_one_beside_it(agents):
     agent = agents.start()

@@ -22,6 +22,7 @@ def nodes(answer):
     ("env", "more", "indexes"),
     [
         ([], {}, None),
+        ([ALL], {"labels": None}, range(8)),
         (["NVIDIA_VISIBLE_DEVICES="], {"labels": LABEL}, None),
         (["NVIDIA_VISIBLE_DEVICES=void"], {"labels": LABEL}, None),
         (["NVIDIA_VISIBLE_DEVICES=0,void"], {}, None),

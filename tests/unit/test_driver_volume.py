@@ -70,6 +70,8 @@ def test_libraries_that_no_release_has_heard_of_and_the_links_that_programs_open
         f"libGLX_nvidia.so.{VERSION}": "libGLX_nvidia.so.0",
         f"libnvidia-allocator.so.{VERSION}": "libnvidia-allocator.so.1",
         f"libsly.so.{VERSION}": "../../escaped",
+        f"liblong.so.{VERSION}": "lib" * 100,
+        "libnvidia-egl-gbm.so.1.1.10": "libnvidia-egl-gbm.so.1",
         "libnvidia-egl-gbm.so.1.1.2": "libnvidia-egl-gbm.so.1",
         "libunrelated.so.1.2.3": "libunrelated.so.1",
     }
@@ -94,6 +96,7 @@ def test_libraries_that_no_release_has_heard_of_and_the_links_that_programs_open
         "gbm/nvidia-drm_gbm.so",
         "libnvidia-egl-gbm.so.1",
     }
+    assert (built.path / "lib64/libnvidia-egl-gbm.so.1").resolve().name.endswith(".10")
     assert os.listdir(tmp_path / "volumes") == [VERSION]
 
 

@@ -5,7 +5,7 @@ from http import HTTPStatus
 import msgspec
 from aiohttp import web
 
-from gpunode.errors import Error
+from gpunode.errors import Error, printable
 
 CONTENT_TYPE = "application/problem+json"
 
@@ -38,9 +38,9 @@ class Problem(msgspec.Struct):
 
 def respond(error: Error) -> web.Response:
     status = STATUS_BY_CODE[error.code]
-    problem = Problem(HTTPStatus(status).phrase, status, error.code, _printable(error.detail))
+    problem = Problem(HTTPStatus(status).phrase, status, error.code, printable(error.detail))
     facts = {
-        name: _printable(fact) if isinstance(fact, str) else fact
+        name: printable(fact) if isinstance(fact, str) else fact
         for name, fact in error.facts.items()
     }
     body = msgspec.json.encode(facts | msgspec.structs.asdict(problem))
@@ -50,8 +50,3 @@ def respond(error: Error) -> web.Response:
     if status == HTTPStatus.REQUEST_ENTITY_TOO_LARGE:
         response.force_close()  # the body was not read
     return response
-
-
-def _printable(text: str) -> str:
-    """A detail may quote bytes from the request that are not UTF-8."""
-    return text.encode(errors="replace").decode()

@@ -6,6 +6,7 @@ damaged file is the only kind that is replaced, and by a rename, which leaves it
 
 import errno
 import os
+import re
 import stat
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -63,13 +64,21 @@ def assemble(volume: Path, found: Survey) -> Contents:
         else:
             contents.files.append(name)
             for link in _link_names(name, soname, bare_names):
-                contents.links.setdefault(link, name)
+                contents.links[link] = max(name, contents.links.get(link, name), key=_by_version)
     for link, name in list(contents.links.items()):
         if link in contents.files:
             del contents.links[link]
-        else:
+            continue
+        try:
             replace_link(volume / link, os.path.relpath(name, Path(link).parent))
+        except OSError as error:
+            del contents.links[link]
+            contents.skipped.append(Skipped(f"{volume}/{link}", f"cannot link: {error.strerror}"))
     return contents
+
+
+def _by_version(name: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\.([0-9]+)", name)]
 
 
 def _provide(volume: Path, name: str, source: Source | bytes | None) -> str | None:

@@ -24,7 +24,8 @@ _LOADER_FOLDERS = ("/usr/lib", "/usr/lib64")
 _SUBFOLDERS = ("tls", "glibc-hwcaps/x86-64-v2")
 # Linkers, and programs that look for the driver by its path, try no subfolder.
 _SOUGHT_BY_PATH = ("libcuda.so", "libcuda.so.1", "libnvidia-ml.so", "libnvidia-ml.so.1")
-_GBM_FOLDERS = (f"/usr/lib/{platform.machine()}-linux-gnu/gbm", "/usr/lib64/gbm")
+_DEBIAN_FOLDER = f"/usr/lib/{platform.machine()}-linux-gnu"
+_GBM_FOLDERS = (f"{_DEBIAN_FOLDER}/gbm", "/usr/lib64/gbm")
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,9 @@ class Catalog:
         return mounts
 
     def _places(self, folder: str, name: str) -> Sequence[str]:
+        if folder == "lib64" and name in ("libcuda.so.1", "libnvidia-ml.so.1"):
+            # Also over the empty files that an image keeps from a run under NVIDIA's toolkit.
+            return (*_LOADER_FOLDERS, _DEBIAN_FOLDER)
         if folder == "lib64" and (name in _SOUGHT_BY_PATH or not self.is_x86_64_v2):
             return _LOADER_FOLDERS
         return {"bin": ("/usr/bin",), "lib64/gbm": _GBM_FOLDERS}.get(folder, ())

@@ -36,11 +36,12 @@ def provide_nodes(host: HostConfig, cards: Sequence[Card]) -> Nodes:
         return Nodes()
     maker = _Maker(host)
     maker.load_uvm()
+    has_modeset = (host.sys / "module/nvidia_modeset").exists()
     shared = [
         *maker.node(CONTROL, "nvidia", 255),
         *maker.node(UVM[0], "nvidia-uvm", 0),
         *maker.node(UVM[1], "nvidia-uvm", 1),
-        *maker.existing(MODESET),
+        *(maker.node(MODESET, "nvidia", 254) if has_modeset else maker.existing(MODESET)),
     ]
     capabilities = _mig_minors(host) if any(card.mig_devices for card in cards) else {}
     by_uuid = {}

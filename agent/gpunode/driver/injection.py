@@ -12,16 +12,19 @@ from gpunode.errors import Invalid, Unavailable
 _LABEL = "com.nvidia.volumes.needed"
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _LIBRARIES = [f"{CONTAINER_PATH}/lib", f"{CONTAINER_PATH}/lib64"]
-_COMPAT = "/usr/local/cuda/compat"
 
 
 def inject(request: InjectionRequest, catalog: Catalog | None) -> Injection:
-    env = _parse_env(request.env)
+    env = _parse_env(request.env or [])
     names = _wanted_devices(request, env)
     if names is None:
         return Injection(inject=False)
     if catalog is None:
         raise Unavailable("there is no driver volume; the node's conditions say why")
+    if missing := catalog.volume.missing:
+        raise Unavailable(f"the driver volume has no {missing[0]}; `gpunode driver` says why")
+    if request.keep_paths and request.compat:
+        raise Invalid("compat needs a search path, and keep_paths sets none; give one of them")
     devices = _select(names, catalog)
     capabilities = _capabilities(env)
     _check_requirements(env, devices, catalog)
@@ -29,7 +32,7 @@ def inject(request: InjectionRequest, catalog: Catalog | None) -> Injection:
     if request.keep_paths:
         mounts, paths = mounts + catalog.loader_mounts(), {}
     else:
-        paths = _search_paths(env, _prefers_compat(request.compat, catalog.volume.version))
+        paths = _search_paths(env, _preferred_compat(request.compat, catalog.volume.version))
     return Injection(
         inject=True,
         env=paths | ENV,
@@ -62,7 +65,7 @@ def _wanted_devices(request: InjectionRequest, env: Mapping[str, str]) -> list[s
             return None
     elif _is_legacy(env):
         names = ["all"]
-    elif _LABEL in request.labels:
+    elif _LABEL in (request.labels or {}):
         names = []
     else:
         return None
@@ -115,20 +118,20 @@ def _check_requirements(
             requirements.require(name, expression, node | card)
 
 
-def _prefers_compat(compat: CompatRequest | None, host_version: str) -> bool:
+def _preferred_compat(compat: CompatRequest | None, host_version: str) -> str | None:
+    """Its folder, if the image's libcuda is newer than the host's and supports it."""
     if compat is None:
-        return False
+        return None
     theirs, ours = parse_version(compat.version), parse_version(host_version)
-    if compat.drivers is None:
-        return theirs[:1] > ours[:1]
-    return ours[0] in compat.drivers and theirs > ours
+    supports = theirs[:1] > ours[:1] if compat.drivers is None else ours[0] in compat.drivers
+    return compat.path if supports and theirs > ours else None
 
 
-def _search_paths(env: Mapping[str, str], prefers_compat: bool) -> dict[str, str]:
+def _search_paths(env: Mapping[str, str], compat: str | None) -> dict[str, str]:
     programs = _items(env.get("PATH", ""), ":") or _items(_DEFAULT_PATH, ":")
     libraries = _items(env.get("LD_LIBRARY_PATH", ""), ":")
-    if prefers_compat:
-        libraries = [_COMPAT] + [folder for folder in libraries if folder != _COMPAT]
+    if compat:
+        libraries = [compat] + [folder for folder in libraries if folder != compat]
         split = len(libraries)
     else:
         # An image that lists its compat folder must still meet the host's libcuda first.

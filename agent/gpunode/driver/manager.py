@@ -5,6 +5,8 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from gpunode.conditions import Condition
 from gpunode.config import Config
 from gpunode.driver.catalog import SOCKETS, Catalog
@@ -60,6 +62,8 @@ class DriverManager:
             seen = self._revision.value
             # Minors change at a reboot, so only cards that were sampled in this boot will do.
             cards = [card.without_readings() for card in self._inventory.cards if card.telemetry]
+            if not self._inventory.is_answering:  # a MIG device's nodes may be another's by now
+                cards = [replace(card, mig_devices=[]) for card in cards]
             catalog = await in_thread(self._look, cards)
             if catalog != self.catalog:
                 self.catalog = catalog

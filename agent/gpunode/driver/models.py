@@ -27,15 +27,16 @@ class Driver(Struct, frozen=True, kw_only=True):
 
 
 class CompatRequest(Struct, frozen=True):
-    """The libcuda in the image's /usr/local/cuda/compat, and the branches in its ELF note."""
+    """The image's own libcuda, and the branches in its ELF note."""
 
     version: str
     drivers: list[int] | None = None
+    path: Annotated[str, Meta(pattern="^/[^:]*$")] = "/usr/local/cuda/compat"
 
 
 class InjectionRequest(Struct, frozen=True, kw_only=True):
-    env: Annotated[list[str], Meta(description="The image's, as NAME=value.")] = []
-    labels: dict[str, str] = {}
+    env: Annotated[list[str] | None, Meta(description="The image's, as NAME=value.")] = None
+    labels: dict[str, str] | None = None
     gpus: Annotated[
         list[str | int] | None,
         Meta(description="Indexes, UUIDs, GPU:MIG or all. They override env."),

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 
 from gpunode.driver import vendor_files
 from gpunode.driver.models import Skipped
-from gpunode.errors import explain
+from gpunode.errors import explain, printable
 from gpunode.host import elf, ldcache
 from gpunode.host.driver_root import VERSION, DriverRoot
 
@@ -18,7 +18,9 @@ _LIBRARY_FOLDER = {64: "lib64", 32: "lib"}
 # There is no list of libraries: whatever bears the driver's version belongs to it.
 _VERSIONED = re.compile(rf"(lib[\w.+-]+?)\.so\.({VERSION})", re.ASCII)
 _NVIDIAS = re.compile(r"nvidia|^libcuda|^libnvcuvid$|^libnvoptix$")
-_OWN_VERSION = re.compile(r"libnvidia-(egl-\w+\.so(\.\d+){3}|nvvm70\.so\.\d+|api\.so\.1)", re.ASCII)
+_OWN_VERSION = re.compile(
+    r"libnvidia-(egl-\w+\.so(\.\d+){1,3}|nvvm70\.so\.\d+|api\.so\.1)", re.ASCII
+)
 _PROGRAM_FOLDERS = ("/usr/bin", "/usr/sbin", "/bin", "/sbin", "/usr/local/bin", "/usr/local/sbin")
 _PROGRAMS = (
     "nvidia-smi",
@@ -72,7 +74,11 @@ class _Surveyor:
                 elif _NVIDIAS.search(match[1]):
                     self._skip(name, f"it is version {match[2]}, and the module is {self._version}")
         self._add_firmware()
-        self._add_unversioned([name for name in libraries if _OWN_VERSION.fullmatch(name.name)])
+        own = [name for name in libraries if _OWN_VERSION.fullmatch(name.name)]
+        # A shorter name beside a longer one is its SONAME link.
+        self._add_unversioned(
+            [n for n in own if not any(o.name.startswith(f"{n.name}.") for o in own)]
+        )
         return self._found
 
     def _list_libraries(self) -> list[PurePosixPath]:
@@ -182,4 +188,4 @@ class _Surveyor:
             return []
 
     def _skip(self, name: PurePosixPath | str, reason: str) -> None:
-        self._found.skipped.append(Skipped(str(name), reason))
+        self._found.skipped.append(Skipped(printable(str(name)), printable(reason)))

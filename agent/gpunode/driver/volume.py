@@ -29,6 +29,11 @@ class Assembled:
     contents: Contents = field(default_factory=Contents)
     conditions: list[Condition] = field(default_factory=list)
 
+    @property
+    def missing(self) -> list[str]:
+        """The libraries that it lacks, and that no GPU program can do without."""
+        return [name for name in _ESSENTIAL if f"lib64/{name}" not in self.contents.links]
+
 
 class DriverVolume:
     def __init__(self, driver_root: Path, folder: Path) -> None:
@@ -52,7 +57,8 @@ class DriverVolume:
             built = self._build(version)
         except OSError as error:
             failure = Condition("driver_volume_failed", f"cannot assemble {explain(error)}")
-            built = Assembled(version, self._folder / version, conditions=[failure])
+            kept = last.contents if last and last.version == version else Contents()
+            built = Assembled(version, self._folder / version, kept, [failure])
         if built != last:
             facts = {"files": len(built.contents.files), "skipped": len(built.contents.skipped)}
             log.info("driver volume assembled", path=str(built.path), **facts)
@@ -64,13 +70,13 @@ class DriverVolume:
         found = survey(self._root, version)
         stamps = _stamps(map(str, found.inputs))
         needed = assembly.missing_bytes(volume, found)
-        conditions = _prepare(volume, needed)
+        conditions = prepare_folder(volume, needed)
         contents = assembly.assemble(volume, found)
         contents.skipped[:0] = found.skipped
         if contents.copy_error:
             detail = f"cannot copy the driver into {volume}: {contents.copy_error}"
             conditions.append(Condition("driver_volume_incomplete", detail))
-        if missing := [name for name in _ESSENTIAL if f"lib64/{name}" not in contents.links]:
+        if missing := Assembled(version, volume, contents).missing:
             detail = (
                 f"there is no sound {' or '.join(missing)} of version {version}, so containers "
                 "cannot use a GPU; `gpunode driver` lists what was skipped"
@@ -82,7 +88,7 @@ class DriverVolume:
         return Assembled(version, volume, contents, conditions)
 
 
-def _prepare(volume: Path, needed: int) -> list[Condition]:
+def prepare_folder(volume: Path, needed: int) -> list[Condition]:
     """Debian mounts /run noexec, and it may be small. A tmpfs of the volume's own mends both."""
     volume.mkdir(parents=True, exist_ok=True)
     disk = os.statvfs(volume)
