@@ -29,6 +29,7 @@ from gpunode.models import (
     Node,
     Pool,
     Release,
+    Share,
     State,
     Topology,
     Volume,
@@ -256,6 +257,57 @@ class Client:
             if volume is None or volume.status.phase in _SETTLED_PHASES:
                 return volume
             state = await self.state(state.revision)
+
+    async def shares(self) -> list[Share]:
+        return (await self._call("GET", "/v1/shares", _Items[Share])).items
+
+    async def share(self, share_id: str) -> Share:
+        return await self._call("GET", _path("shares", share_id), Share)
+
+    async def create_share(
+        self,
+        share_id: str,
+        request: float,
+        *,
+        limit: float = 1,
+        memory: int | str | None = None,
+        count: int = 1,
+        gpu: str | int | None = None,
+        gpu_id: str | None = None,
+        affinity: str | None = None,
+        anti_affinity: str | None = None,
+        exclusion: str | None = None,
+        uid: int | None = None,
+        wait: float = 10,
+        dry_run: bool = False,
+    ) -> Share:
+        body = {"request": request, "limit": limit, "memory": memory, "count": count, "uid": uid}
+        tags = {"affinity": affinity, "anti_affinity": anti_affinity, "exclusion": exclusion}
+        whole = {**body, **tags, "gpu": gpu, "gpu_id": gpu_id}
+        path = _path("shares", share_id)
+        return await self._call("PUT", path, Share, body=whole, wait=wait, dry_run=dry_run)
+
+    async def change_share(
+        self,
+        share: Share,
+        *,
+        request: float | None = None,
+        limit: float | None = None,
+        memory: int | str | None = None,
+        dry_run: bool = False,
+    ) -> Share:
+        """What is not given stays. It is refused if the share has changed since it was read."""
+        changes = {"request": request, "limit": limit, "memory": memory}
+        body = msgspec.structs.asdict(share.spec) | {
+            k: v for k, v in changes.items() if v is not None
+        }
+        path = _path("shares", share.id)
+        return await self._call(
+            "PUT", path, Share, body=body, generation=share.generation, dry_run=dry_run
+        )
+
+    async def delete_share(self, share_id: str, *, force: bool = False) -> None:
+        await self._call("DELETE", _path("shares", share_id), object, force=force)
 
     async def epochs(self) -> list[Epoch]:
         return (await self._call("GET", "/v1/epochs", _Items[Epoch])).items

@@ -106,6 +106,10 @@ class CdiConfig(Struct, frozen=True):
     nvidia_kind: bool = False
 
 
+class SharesConfig(Struct, frozen=True):
+    enforcement: Literal["on", "off"] = "on"
+
+
 class PoolConfig(Struct, frozen=True):
     kind: PoolKind | None = None
     path: Path | None = None
@@ -134,6 +138,7 @@ class Config(Struct, frozen=True):
     health: HealthConfig = field(default_factory=HealthConfig)
     network: NetworkConfig = field(default_factory=NetworkConfig)
     cdi: CdiConfig = field(default_factory=CdiConfig)
+    shares: SharesConfig = field(default_factory=SharesConfig)
     pools: dict[str, PoolConfig] = {}
     volumes: VolumesConfig = field(default_factory=VolumesConfig)
     metrics: MetricsConfig = field(default_factory=MetricsConfig)

@@ -25,6 +25,7 @@ from gpunode.node.cdi_specs import CdiSpecs
 from gpunode.node.cordons import Cordons
 from gpunode.node.node import VERSION, LocalNode, load_node_id
 from gpunode.node.summary import summarise
+from gpunode.shares.manager import Shares
 from gpunode.store.store import Store
 from gpunode.volumes.manager import Volumes
 
@@ -52,16 +53,19 @@ class Daemon:
         inventory = Inventory(config, layout, store)
         driver = DriverManager(config, layout.driver_volumes, inventory, store.revision)
         volumes = Volumes(config, layout.default_pool, store)
+        cordons = Cordons(store)
+        shares = Shares(config, layout, store, inventory, driver, cordons.why_withheld)
         self._node = LocalNode(
             id=load_node_id(layout.node_id),
             simulated=simulated,
             store=store,
             inventory=inventory,
-            cordons=Cordons(store),
+            cordons=cordons,
             nics=Nics(config.network, config.host.sys, store.revision),
             driver=driver,
             volumes=volumes,
-            cdi=CdiSpecs(config, layout, store, driver, volumes),
+            shares=shares,
+            cdi=CdiSpecs(config, layout, store, driver, volumes, shares),
         )
         self._api = Api(self._node, credentials, config.metrics)
 
@@ -87,6 +91,7 @@ class Daemon:
                     node.nics.run(),
                     node.driver.run(),
                     node.volumes.run(),
+                    node.shares.run(),
                     node.cdi.run(),
                     self._systemd.feed_watchdog(),
                     self._report(),
@@ -150,6 +155,7 @@ class Daemon:
         self._node.nics.reconfigure(config.network)
         self._node.driver.reconfigure(config)
         self._node.volumes.reconfigure(config)
+        self._node.shares.reconfigure(config)
         self._node.cdi.reconfigure(config)
 
     def _use_current_tls(self, connection: ssl.SSLObject, name: str | None, _: object) -> None:

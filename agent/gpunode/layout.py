@@ -27,6 +27,9 @@ class Layout:
         self.static_cdi = self.root / "etc/cdi"
         self.pid_file = self.run / "pid"
         self.socket = self.run / "api.sock"
+        self.shares = self.run / "shares"
+        self.turns = self.run / "turns"
+        self.limiter = self.run / "limiter"
         self.driver_volumes = self.run / "driver"
 
 

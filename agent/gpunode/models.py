@@ -19,6 +19,7 @@ from gpunode.gpus.models import (
 )
 from gpunode.network.models import Nic
 from gpunode.node.models import Epoch, Node, State, Topology
+from gpunode.shares.models import Enforcement, Share, ShareSpec, ShareStatus, ShareUsage
 from gpunode.volumes.models import AutoGrow, Failure, Pool, Volume, VolumeSpec, VolumeStatus
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "Cordon",
     "DeviceNode",
     "Driver",
+    "Enforcement",
     "Epoch",
     "Failure",
     "Gpu",
@@ -44,6 +46,10 @@ __all__ = [
     "Reason",
     "Release",
     "Room",
+    "Share",
+    "ShareSpec",
+    "ShareStatus",
+    "ShareUsage",
     "Skipped",
     "State",
     "Telemetry",

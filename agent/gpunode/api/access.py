@@ -35,7 +35,7 @@ class Access(IntEnum):
 class Caller:
     name: str
     access: Access
-    on_socket: bool = False
+    uid: int | None = None  # of a caller on the socket
     limits: TokenConfig | None = None
 
     def require(self, access: Access) -> None:
@@ -71,15 +71,15 @@ class Credentials:
     def identify(self, request: web.BaseRequest) -> Caller:
         uid = _peer_uid(request)
         if uid in (0, os.geteuid()):
-            return Caller(f"uid:{uid}", Access.OPERATOR, on_socket=True)
+            return Caller(f"uid:{uid}", Access.OPERATOR, uid)
         if (authorization := request.headers.get("Authorization")) is not None:
             scheme, _, token = authorization.partition(" ")
             known = self._tokens.get(_digest(token.strip()))
             if scheme.lower() != "bearer" or known is None:
                 raise Unauthenticated("the bearer token is not one of this node's")
-            return replace(known, on_socket=uid is not None)
+            return replace(known, uid=uid)
         if uid is not None:
-            return Caller(f"uid:{uid}", Access.LOCAL, on_socket=True)
+            return Caller(f"uid:{uid}", Access.LOCAL, uid)
         if (name := _certificate_name(request)) in self._client_roles:
             return Caller(f"cert:{name}", Access[self._client_roles[name].upper()])
         return Caller(

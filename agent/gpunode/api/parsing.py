@@ -34,7 +34,7 @@ async def parse(
         raise Invalid("this route takes no body; options such as dry_run go in the query")
     write = Write(
         caller=caller.name,
-        fenced=not caller.on_socket,
+        fenced=caller.uid is None,
         epoch=_number(request, "Gpunode-Epoch", r"([0-9]{1,18})", "a whole number"),
         if_match=_number(request, "If-Match", r'"?([0-9]{1,18})"?', 'one ETag, such as "3"'),
         dry_run=getattr(query, "dry_run", False),

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from gpunode.cli import cordon, driver, epoch, gpus, health, repair, sim, status, volume
+from gpunode.cli import cordon, driver, epoch, gpus, health, repair, share, sim, status, volume
 from gpunode.cli.exec import exec_command
 from gpunode.cli.options import command_group
 from gpunode.errors import Invalid
@@ -25,6 +25,7 @@ for command in (status.status, gpus.gpus, cordon.cordon, cordon.uncordon, repair
 app.command("exec", context_settings={"allow_interspersed_args": False})(exec_command)
 app.add_typer(health.app, name="health")
 app.add_typer(driver.app, name="driver")
+app.add_typer(share.app, name="share")
 app.add_typer(volume.app, name="volume")
 app.add_typer(epoch.app, name="epoch")
 app.add_typer(sim.app, name="sim")

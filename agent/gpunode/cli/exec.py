@@ -13,7 +13,11 @@ from gpunode.errors import Invalid, Unavailable
 
 @with_client
 async def exec_command(
-    client: Client, command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")]
+    client: Client,
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")],
+    share_id: Annotated[
+        str | None, typer.Option("--share", metavar="ID", help="Run it within this share.")
+    ] = None,
 ) -> None:
     """Run a host program against the driver volume, whatever packages are installed now."""
     if not isinstance(client.address, os.PathLike):
@@ -25,6 +29,13 @@ async def exec_command(
         "PATH": _ahead_of("PATH", f"{volume}/bin"),
         "LD_LIBRARY_PATH": _ahead_of("LD_LIBRARY_PATH", f"{volume}/lib64", f"{volume}/lib"),
     }
+    if share_id is not None:
+        share = await client.share(share_id)
+        if not (own := share.status.env):
+            raise Unavailable(
+                f"share {share_id} is {share.status.phase}; `gpunode status` says why"
+            )
+        env |= own | {"LD_LIBRARY_PATH": f"{own['LD_LIBRARY_PATH']}:{env['LD_LIBRARY_PATH']}"}
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     try:

@@ -1,6 +1,11 @@
 """What the commands share."""
 
+from typing import Annotated
+
 import typer
+
+Id = Annotated[str, typer.Argument(metavar="ID")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Check, and change nothing.")]
 
 
 def command_group(description: str, *, needs_verb: bool = True) -> typer.Typer:

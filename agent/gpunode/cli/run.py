@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import os
+import resource
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -31,6 +32,8 @@ def run(arguments: list[str]) -> None:
     settings = read_config()
     logs.configure(settings.log.level, settings.log.format)
     os.umask(0o022)  # jobs must reach the driver volume and their own; secrets get their own mode
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # each limited process is a connection
     try:
         with own_root(layout, advice="stop it, or give this one another --root"):
             if profile is not None:

@@ -3,6 +3,7 @@
 from gpunode.cli import output
 from gpunode.cli.connection import with_client
 from gpunode.cli.gpus import print_gpus
+from gpunode.cli.share import print_shares
 from gpunode.cli.volume import print_pools, print_volumes
 from gpunode.client import Client
 
@@ -29,6 +30,9 @@ async def status(client: Client, as_json: output.AsJson = False) -> None:
     print_gpus(state.gpus)
     output.console.print()
     print_pools(state.pools)
+    if state.shares:
+        output.console.print()
+        print_shares(state.shares)
     if state.volumes:
         output.console.print()
         print_volumes(state.volumes)

@@ -7,7 +7,7 @@ import typer
 
 from gpunode.cli import output
 from gpunode.cli.connection import with_client
-from gpunode.cli.options import command_group
+from gpunode.cli.options import DryRun, Id, command_group
 from gpunode.client import ApiError, Client
 from gpunode.errors import Invalid
 from gpunode.models import AutoGrow, Pool, Volume
@@ -15,10 +15,8 @@ from gpunode.units import parse_size
 
 app = command_group("Create, resize and delete volumes.")
 
-Id = Annotated[str, typer.Argument(metavar="ID")]
 To = Annotated[str | None, typer.Option(metavar="SIZE", help="The new size.")]
 By = Annotated[str | None, typer.Option(metavar="SIZE", help="The difference.")]
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Check, and change nothing.")]
 
 
 @app.command("list")

@@ -18,25 +18,28 @@ class Edits:
     mounts: Sequence[Mount] = ()
 
 
-def render(kind: str, devices: Mapping[str, Edits], shared: Edits | None = None) -> bytes | None:
+def device(name: str, edits: Edits) -> msgspec.Raw:
+    return msgspec.Raw(msgspec.json.encode({"name": name, "containerEdits": _edits(edits)}))
+
+
+def render(kind: str, devices: Sequence[msgspec.Raw], shared: Edits | None = None) -> bytes | None:
     """None if there is no device, since a spec must have one."""
     if not devices:
         return None
-    spec = {
-        "cdiVersion": "0.5.0",
-        "kind": kind,
-        "devices": [{"name": name, "containerEdits": _edits(e)} for name, e in devices.items()],
-    }
+    spec = {"cdiVersion": "0.5.0", "kind": kind, "devices": devices}
     return msgspec.json.encode(spec | ({"containerEdits": _edits(shared)} if shared else {}))
 
 
 def gpu_spec(kind: str, catalog: Catalog) -> bytes | None:
-    devices = catalog.devices()
-    chosen = {name: [device] for device in devices for name in (device.name, device.uuid)}
-    chosen |= {"all": devices} if devices else {}
+    offered = catalog.devices()
+    chosen = {name: [one] for one in offered for name in (one.name, one.uuid)}
+    chosen |= {"all": offered} if offered else {}
     return render(
         kind,
-        {name: Edits(nodes=catalog.nodes_of(some, CAPABILITIES)) for name, some in chosen.items()},
+        [
+            device(name, Edits(nodes=catalog.nodes_of(some, CAPABILITIES)))
+            for name, some in chosen.items()
+        ],
         Edits(
             env=ENV,
             nodes=catalog.shared_nodes(CAPABILITIES),

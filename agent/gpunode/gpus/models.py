@@ -61,6 +61,13 @@ class Telemetry(Struct, frozen=True, kw_only=True):
     profiling: Profiling | None = None
 
 
+class Room(Struct, frozen=True):
+    """What can still be granted: a fraction of the GPU's time, and bytes."""
+
+    request: float = 0
+    memory: int | None = 0
+
+
 class MigDevice(Struct, frozen=True, kw_only=True):
     """Memory belongs to the GPU instance, so devices that share one report the same memory."""
 
@@ -71,6 +78,7 @@ class MigDevice(Struct, frozen=True, kw_only=True):
     compute_instance: int | None = None
     memory: int | None = None
     memory_used: int | None = None
+    free: Room = field(default_factory=Room)
 
 
 class Process(Struct, frozen=True, kw_only=True):
@@ -141,13 +149,6 @@ class ReleaseRequest(Struct, frozen=True):
 
 class Release(Struct, frozen=True):
     until: datetime
-
-
-class Room(Struct, frozen=True):
-    """What can still be granted: a fraction of the GPU's time, and bytes."""
-
-    request: float = 0
-    memory: int | None = 0
 
 
 class Gpu(Struct, frozen=True, kw_only=True):

@@ -3,7 +3,7 @@
 import os
 import shutil
 import subprocess
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from gpunode.errors import Unavailable
 
@@ -23,6 +23,7 @@ def run(
     deadline: float = 120,
     inherit: Collection[int] = (),
     accept: Collection[int] = (0,),
+    env: Mapping[str, str] | None = None,
 ) -> str:
     """Blocks. Returns the standard output. `inherit` lists descriptors to leave open for it."""
     program = find(name)
@@ -34,7 +35,7 @@ def run(
             stdin=subprocess.DEVNULL,
             capture_output=True,
             errors="replace",
-            env={"LC_ALL": "C", "PATH": "/usr/sbin:/usr/bin:/sbin:/bin"},
+            env={"LC_ALL": "C", "PATH": "/usr/sbin:/usr/bin:/sbin:/bin", **(env or {})},
             timeout=deadline,
             pass_fds=inherit,
             check=False,

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from prometheus_client import Metric, generate_latest
 
 from gpunode.config import MetricsConfig
-from gpunode.metrics import dcgm, gpus, health, nics, volumes
+from gpunode.metrics import dcgm, gpus, health, nics, shares, volumes
 from gpunode.metrics.families import family
 from gpunode.metrics.requests import RequestCounts
 from gpunode.node.node import LocalNode
@@ -58,6 +58,7 @@ class Exporter:
         yield from gpus.collect(state.gpus)
         yield from health.collect(state, inventory)
         yield from nics.collect(state.node.nics)
+        yield from shares.collect(state.shares or [])
         yield from volumes.collect(state.pools, state.volumes or [])
         yield from self.requests.collect()
         if self.config.dcgm_names:

@@ -17,6 +17,13 @@ class Cordons:
     def get(self, target: str) -> Cordon | None:
         return self._table.get(target)
 
+    def why_withheld(self, uuid: str) -> str | None:
+        if not self._store.readable:
+            return "may be cordoned, as the store cannot be read"
+        if cordon := self._table.get(uuid) or self._table.get(NODE):
+            return f"is cordoned ({cordon.reason})"
+        return None
+
     async def set(self, target: str, reason: str, write: Write) -> tuple[Cordon, bool]:
         """Also returns whether the target had none. Repeating the reason changes nothing."""
         async with self._store.transaction(write) as transaction:

@@ -5,6 +5,7 @@ from msgspec import Struct
 from gpunode.conditions import Condition
 from gpunode.gpus.models import Cordon, Gpu
 from gpunode.network.models import Nic
+from gpunode.shares.models import Share
 from gpunode.volumes.models import Pool, Volume
 
 
@@ -38,6 +39,7 @@ class State(Struct, frozen=True, kw_only=True):
     gpus: list[Gpu]
     pools: list[Pool]
     volumes: list[Volume] | None
+    shares: list[Share] | None
 
 
 class Epoch(Struct, frozen=True):

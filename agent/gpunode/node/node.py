@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from gpunode.conditions import Condition
 from gpunode.driver.manager import DriverManager
 from gpunode.gpus.inventory import Inventory
-from gpunode.gpus.models import Gpu
+from gpunode.gpus.models import Gpu, Room
 from gpunode.host.files import read_attribute, write_if_changed
 from gpunode.host.pci import Place
 from gpunode.network.nics import Nics
@@ -20,7 +20,9 @@ from gpunode.node import topology
 from gpunode.node.cdi_specs import CdiSpecs
 from gpunode.node.cordons import NODE, Cordons
 from gpunode.node.models import Node, State, Topology
-from gpunode.node.room import free_room
+from gpunode.shares.manager import Shares
+from gpunode.shares.placement import Slot
+from gpunode.shares.record import WHOLE
 from gpunode.store.revision import Rendering
 from gpunode.store.store import Store
 from gpunode.volumes.manager import Volumes
@@ -38,6 +40,7 @@ class LocalNode:
     nics: Nics
     driver: DriverManager
     volumes: Volumes
+    shares: Shares
     cdi: CdiSpecs
     url: str | None = None
     ready: bool = False
@@ -62,6 +65,7 @@ class LocalNode:
             *self.store.conditions(),
             *self.inventory.conditions,
             *self.driver.conditions,
+            *self.shares.conditions(),
             *self.cdi.conditions,
             *self.nics.conditions,
             *self.volumes.conditions(),
@@ -83,10 +87,12 @@ class LocalNode:
         )
 
     def gpus(self) -> list[Gpu]:
-        return [self._in_context(gpu) for gpu in self.inventory.gpus]
+        slots = {slot.uuid: slot for slot in self.shares.slots()}
+        return [self._in_context(gpu, slots) for gpu in self.inventory.gpus]
 
     def gpu(self, uuid: str) -> Gpu:
-        return self._in_context(self.inventory.require(uuid))
+        slots = {slot.uuid: slot for slot in self.shares.slots()}
+        return self._in_context(self.inventory.require(uuid), slots)
 
     def topology(self) -> Topology:
         return topology.matrix(self.inventory.cards, self.inventory.places, self.nics.places)
@@ -99,20 +105,25 @@ class LocalNode:
             gpus=self.gpus(),
             pools=self.volumes.pools.all(),
             volumes=self.volumes.all() if self.store.readable else None,
+            shares=self.shares.all() if self.store.readable else None,
         )
 
-    def _in_context(self, gpu: Gpu) -> Gpu:
+    def _in_context(self, gpu: Gpu, slots: dict[str, Slot]) -> Gpu:
         """Adds what the inventory cannot know."""
-        cordon = self.cordons.get(gpu.uuid)
-        # A store that cannot be read may hold a cordon.
-        is_withheld = bool(cordon or self.cordons.get(NODE) or not self.store.readable)
         place = self.inventory.places.get(gpu.pci_bus_id or "", Place())
         return replace(
             gpu,
-            cordon=cordon,
-            free=free_room(gpu, is_withheld=is_withheld),
+            cordon=self.cordons.get(gpu.uuid),
+            free=_room(slots[gpu.uuid]),
+            mig_devices=[
+                replace(device, free=_room(slots[device.uuid])) for device in gpu.mig_devices
+            ],
             nearest_nic=topology.nearest_nic(place, self.nics.nics, self.nics.places),
         )
+
+
+def _room(slot: Slot) -> Room:
+    return Room() if slot.withheld else Room(slot.free_time / WHOLE, slot.free_memory)
 
 
 def load_node_id(path: Path) -> str:

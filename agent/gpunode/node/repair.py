@@ -12,6 +12,7 @@ from gpunode.errors import Unavailable, explain
 from gpunode.gpus.health.journal import Journal
 from gpunode.gpus.models import Cordon
 from gpunode.layout import Layout
+from gpunode.shares.record import ShareRecord
 from gpunode.store import salvage
 from gpunode.store.database import LAST_START, Database, Key
 from gpunode.store.store import Store
@@ -21,7 +22,13 @@ from gpunode.volumes.record import VolumeRecord
 from gpunode.volumes.records import Records
 
 # The records that have no label to be rebuilt from, and are safer stale than lost.
-_FROM_BACKUP: dict[str, type] = {"epoch": int, "cordon": Cordon, "pool": str, "health": Journal}
+_FROM_BACKUP: dict[str, type] = {
+    "epoch": int,
+    "cordon": Cordon,
+    "pool": str,
+    "health": Journal,
+    "share": ShareRecord,
+}
 
 
 @dataclass

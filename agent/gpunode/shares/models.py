@@ -1,0 +1,82 @@
+"""Shares as the API takes and shows them."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from gpunode.units import Size
+
+MAX_CARDS = 16
+
+Fraction = Annotated[float, Meta(ge=0, le=1, description="Of a GPU's time, to three decimals.")]
+Tag = Annotated[str, Meta(min_length=1, max_length=253)]
+
+
+class ShareRequest(Struct, frozen=True, kw_only=True):
+    """`request` is guaranteed, and idle time may be borrowed up to `limit`. Each card gives both.
+
+    `memory` defaults to the request's part of the card. `gpu` pins a card or a MIG device.
+    """
+
+    request: Fraction
+    limit: Fraction = 1.0
+    memory: Size | None = None
+    count: Annotated[int, Meta(ge=1, le=MAX_CARDS)] = 1
+    gpu: str | int | None = None
+    gpu_id: Tag | None = None
+    affinity: Tag | None = None
+    anti_affinity: Tag | None = None
+    exclusion: Tag | None = None
+    uid: Annotated[int, Meta(ge=0, lt=2**32 - 1)] | None = None
+
+
+class ShareSpec(Struct, frozen=True, kw_only=True):
+    """A request with its defaults filled in, and `gpu` as a UUID."""
+
+    request: float
+    limit: float
+    memory: int
+    count: int = 1
+    gpu: str | None = None
+    gpu_id: str | None = None
+    affinity: str | None = None
+    anti_affinity: str | None = None
+    exclusion: str | None = None
+    uid: int | None = None
+
+
+class Enforcement(Struct, frozen=True, kw_only=True):
+    """Each is enforced or counted, or null while the agent cannot tell."""
+
+    memory: str | None = None
+    time: str | None = None
+
+
+class ShareUsage(Struct, frozen=True, kw_only=True):
+    """`gpu` is the recent fraction of each card's time, and `memory` that of its fullest card."""
+
+    gpu: float | None = None
+    memory: int | None = None
+    processes: int | None = None
+    gpu_seconds: float | None = None
+    throttled_seconds: float | None = None
+    refusals: int | None = None
+
+
+class ShareStatus(Struct, frozen=True, kw_only=True):
+    """`phase` is ready once `cdi_device` resolves, and pending before. `env` is for the host."""
+
+    phase: str
+    gpus: list[str]
+    gpu_id: str
+    enforcement: Enforcement
+    cdi_device: str
+    env: dict[str, str]
+    usage: ShareUsage
+
+
+class Share(Struct, frozen=True, kw_only=True):
+    id: str
+    generation: int
+    spec: ShareSpec
+    status: ShareStatus

@@ -1,0 +1,105 @@
+"""Chooses a share's cards. A pure function, in integers."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gpunode.errors import Conflict, NoCapacity
+from gpunode.shares.record import WHOLE, ShareRecord, Terms
+from gpunode.shares.rules import with_memory
+from gpunode.units import format_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class Slot:
+    """A card or a MIG device, with the shares that are on it."""
+
+    uuid: str
+    name: str  # its index, or GPU:MIG
+    usable_memory: int | None
+    withheld: str | None = None  # why it is not granted at all
+    only_if_pinned: bool = False
+    numa_node: int | None = None
+    nvlink_peers: Sequence[str] = ()
+    shares: Sequence[ShareRecord] = ()
+
+    @property
+    def free_time(self) -> int:
+        return WHOLE - sum(share.terms.request for share in self.shares)
+
+    @property
+    def free_memory(self) -> int | None:
+        if self.usable_memory is None:
+            return None
+        return max(self.usable_memory - sum(share.memory for share in self.shares), 0)
+
+
+def place(terms: Terms, slots: Sequence[Slot]) -> list[Slot]:
+    """All of `terms.count` cards, or a refusal that says why each did not fit."""
+    candidates = _candidates(terms, slots)
+    misfits = {slot.name: why for slot in candidates if (why := _misfit(terms, slot))}
+    fitting = [slot for slot in candidates if slot.name not in misfits]
+    if len(fitting) < terms.count:
+        wanted = "no GPU fits" if not fitting else f"{len(fitting)} of {terms.count} GPUs fit"
+        reasons = "; ".join(f"GPU {name} {why}" for name, why in misfits.items())
+        raise NoCapacity(f"{wanted}: {reasons or f'the node has {len(candidates)}'}", gpus=misfits)
+    # Best fit: the least left over, then a card that is in use already, then the first.
+    fitting.sort(key=lambda slot: (slot.free_time, not slot.shares))
+    chosen = min((_around(seed, fitting, terms.count) for seed in fitting), key=_spread)
+    return [slot for slot in candidates if any(slot is other for other in chosen)]
+
+
+def lack_of_room(terms: Terms, slot: Slot) -> str | None:
+    """`slot.shares` are the others."""
+    memory, free_memory = with_memory(terms, slot.usable_memory).memory, slot.free_memory
+    if terms.request > (free_time := slot.free_time):
+        return f"has {free_time / WHOLE:g} of its time free"
+    if memory is None:
+        return "does not tell its memory, so the share must state it"
+    if free_memory is not None and memory > free_memory:
+        return f"has {format_size(free_memory)} free, not {format_size(memory)}"
+    return None
+
+
+def _candidates(terms: Terms, slots: Sequence[Slot]) -> list[Slot]:
+    joined = [s for s in slots if terms.gpu_id and any(o.gpu_id == terms.gpu_id for o in s.shares)]
+    if joined and (len(joined) != terms.count or terms.gpu not in (None, joined[0].uuid)):
+        raise Conflict(
+            f"gpu_id {terms.gpu_id!r} stands for GPU {', '.join(slot.name for slot in joined)}, "
+            "which this share's gpu or count contradicts"
+        )
+    if terms.gpu:
+        return [slot for slot in slots if slot.uuid == terms.gpu]
+    return joined or [slot for slot in slots if not slot.only_if_pinned]
+
+
+def _misfit(terms: Terms, slot: Slot) -> str | None:
+    return slot.withheld or _clash_of_tags(terms, slot) or lack_of_room(terms, slot)
+
+
+def _clash_of_tags(terms: Terms, slot: Slot) -> str | None:
+    """Tags only filter the cards that are in use; an idle one always qualifies."""
+    others = [share.terms for share in slot.shares]
+    if any(other.exclusion != terms.exclusion for other in others):
+        return "has shares of another exclusion"
+    if terms.anti_affinity and any(other.anti_affinity == terms.anti_affinity for other in others):
+        return f"has a share with anti_affinity {terms.anti_affinity!r}"
+    if terms.affinity and others and all(other.affinity != terms.affinity for other in others):
+        return f"has no share with affinity {terms.affinity!r}"
+    return None
+
+
+def _around(seed: Slot, fitting: Sequence[Slot], count: int) -> list[Slot]:
+    group = [seed]
+    while len(group) < count:
+        others = (slot for slot in fitting if all(slot is not member for member in group))
+        group.append(min(others, key=lambda slot: _spread([*group, slot])))
+    return group
+
+
+def _spread(group: Sequence[Slot]) -> tuple[int, int]:
+    pairs = list(itertools.combinations(group, 2))
+    return (
+        sum(other.uuid not in one.nvlink_peers for one, other in pairs),
+        sum(one.numa_node != other.numa_node for one, other in pairs),
+    )

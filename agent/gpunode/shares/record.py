@@ -1,0 +1,34 @@
+"""What the store keeps about a share. Fractions are whole thousandths, so that sums are exact."""
+
+from msgspec import Struct
+
+WHOLE = 1000
+
+
+class Terms(Struct, frozen=True, kw_only=True):
+    request: int
+    limit: int
+    memory: int | None  # None only until placement has given the default
+    count: int = 1
+    gpu: str | None = None
+    gpu_id: str | None = None
+    affinity: str | None = None
+    anti_affinity: str | None = None
+    exclusion: str | None = None
+    uid: int | None = None
+
+
+class ShareRecord(Struct, frozen=True, kw_only=True):
+    id: str
+    token: str  # by which its processes name it to the agent
+    generation: int
+    terms: Terms
+    first_terms: Terms  # a late retry of the creating PUT is no conflict
+    gpus: list[str]
+    gpu_id: str
+    usable_memory: int | None  # of its smallest card
+    is_whole: bool  # it has its cards to itself, and runs without the limiter
+
+    @property
+    def memory(self) -> int:
+        return self.terms.memory or 0

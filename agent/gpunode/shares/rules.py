@@ -1,0 +1,73 @@
+"""What a share may ask for, and what may change later. Pure functions."""
+
+from msgspec import convert
+from msgspec.structs import asdict, replace
+
+from gpunode.errors import Conflict, Invalid, Unsupported
+from gpunode.shares.models import ShareRequest, ShareSpec
+from gpunode.shares.record import WHOLE, ShareRecord, Terms
+
+_CHANGEABLE = ("request", "limit", "memory")
+
+
+def to_terms(request: ShareRequest, pinned: str | None) -> Terms:
+    """`pinned` is the UUID of `request.gpu`."""
+    fractions = {name: _thousandths(name, getattr(request, name)) for name in ("request", "limit")}
+    terms = convert(asdict(request) | fractions | {"gpu": pinned}, Terms)
+    if terms.limit == 0:
+        raise Invalid("limit must be above 0")
+    if terms.request > terms.limit:
+        raise Invalid(f"request ({request.request:g}) is above limit ({request.limit:g})")
+    if terms.request == 0 and terms.memory is None:
+        raise Invalid("memory is required where request is 0, as its default would be nothing")
+    if pinned and terms.count > 1:
+        raise Invalid(f"gpu pins one card, and count asks for {terms.count}")
+    if terms.affinity and terms.affinity == terms.anti_affinity:
+        raise Invalid(f"affinity and anti_affinity are both {terms.affinity!r}")
+    return terms
+
+
+def to_spec(terms: Terms) -> ShareSpec:
+    fractions = {"request": terms.request / WHOLE, "limit": terms.limit / WHOLE}
+    return convert(asdict(terms) | fractions, ShareSpec)
+
+
+def with_memory(terms: Terms, usable: int | None) -> Terms:
+    """Fills in the default. It stays None for a card that does not tell its memory."""
+    if terms.memory is not None or usable is None:
+        return terms
+    return replace(terms, memory=usable * terms.request // WHOLE)
+
+
+def as_granted(terms: Terms, record: ShareRecord) -> Terms:
+    """A repeated request, normalised as the first one was. It may name the generated gpu_id."""
+    gpu_id = record.terms.gpu_id if terms.gpu_id in (None, record.gpu_id) else terms.gpu_id
+    return replace(with_memory(terms, record.usable_memory), gpu_id=gpu_id)
+
+
+def require_same(record: ShareRecord, terms: Terms) -> None:
+    """For a PUT without If-Match on a share that exists."""
+    if terms not in (record.terms, record.first_terms):
+        raise Conflict(
+            f"share {record.id} exists with another {', '.join(_differing(record.terms, terms))}; "
+            "send If-Match to change it, or choose another id",
+            generation=record.generation,
+        )
+
+
+def require_changeable(record: ShareRecord, terms: Terms) -> None:
+    """For a PUT with If-Match."""
+    if fixed := [name for name in _differing(record.terms, terms) if name not in _CHANGEABLE]:
+        raise Conflict(f"only request, limit and memory can change, and not {', '.join(fixed)}")
+    if record.is_whole and terms != record.terms:
+        raise Unsupported(f"share {record.id} has whole cards and no limiter; make a new share")
+
+
+def _differing(one: Terms, other: Terms) -> list[str]:
+    return [name for name in one.__struct_fields__ if getattr(one, name) != getattr(other, name)]
+
+
+def _thousandths(name: str, fraction: float) -> int:
+    if (count := round(fraction * WHOLE)) / WHOLE != fraction:
+        raise Invalid(f"{name}: {fraction!r} has more than three decimals", field=name)
+    return count

@@ -1,0 +1,21 @@
+# Each library takes the driver's SONAME, and needs the real one under a private name: beside it on
+# the host, and in /usr/local/gpunode/driver in a container.
+LIMITER_SOURCES := $(filter-out limiter/nvml.c,$(wildcard limiter/*.c))
+LIMITER_HEADERS := $(wildcard limiter/*.h limiter/*.def)
+
+# $(1): the SONAME, $(2): the private name. glibc before 2.34 has libdl and libpthread apart.
+define link_limiter
+	stubs=$$(mktemp -d) && trap 'rm -r $$stubs' EXIT && \
+	$(CC) -shared -nostdlib -x c /dev/null -Wl,-soname,$(2) -o $$stubs/$(2) && \
+	$(COMPILE) -shared -fPIC -fvisibility=hidden -o $@ $(filter %.c,$^) \
+		-Wl,-soname,$(1),-Bsymbolic,-z,nodelete,-rpath,'$$ORIGIN:/usr/local/gpunode/driver' \
+		-Wl,--no-as-needed $$stubs/$(2) -l:libdl.so.2 -l:libpthread.so.0
+endef
+
+all: $(OUT)/limiter-libcuda.so $(OUT)/limiter-libnvidia-ml.so
+
+$(OUT)/limiter-libcuda.so: $(LIMITER_SOURCES) $(LIMITER_HEADERS) | $(OUT)
+	$(call link_limiter,libcuda.so.1,libgpunode-cuda.so)
+
+$(OUT)/limiter-libnvidia-ml.so: limiter/nvml.c limiter/share.c $(LIMITER_HEADERS) | $(OUT)
+	$(call link_limiter,libnvidia-ml.so.1,libgpunode-nvml.so)
