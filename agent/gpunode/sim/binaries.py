@@ -1,4 +1,4 @@
-"""The binary files of a simulated driver: its NVML, stand-in libraries and ld.so.cache."""
+"""The binary files of a simulated driver: its NVML and CUDA, stand-in libraries and ld.so.cache."""
 
 import os
 import platform

@@ -50,6 +50,7 @@ def driver_files(version: str | None, simulator: Path, firmware: bytes) -> Tree:
         f"{_FOLDERS[64]}/libnvidia-ml.so.{version}": binaries.stamped(
             "libnvidia-ml.so", version, simulator
         ),
+        f"{_FOLDERS[64]}/libcuda.so.{version}": binaries.stamped("libcuda.so", version, simulator),
         "usr/bin/nvidia-smi": Program(binaries.built("nvidia-smi")),
         f"{_FOLDERS[64]}/libnvidia-ml.so": Link("libnvidia-ml.so.1"),
         f"{_FOLDERS[64]}/libnvidia-egl-gbm.so.1.1.2": binaries.empty_library(

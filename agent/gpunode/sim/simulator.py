@@ -1,6 +1,7 @@
 """A simulated machine on disk. A running agent sees every change at its next call."""
 
 import fcntl
+import os
 import time
 import uuid
 from collections.abc import Iterator
@@ -16,6 +17,8 @@ from gpunode.host.files import open_folder, write_if_changed
 from gpunode.sim import answers, kernel, packages
 from gpunode.sim.machine import Card, Machine
 from gpunode.sim.tree import write_tree
+
+_LOAD_FILE_SIZE = 1 << 20  # as in native/sim/load.h
 
 
 class Simulator:
@@ -39,6 +42,7 @@ class Simulator:
             if write_if_changed(self._profile_file, msgspec.json.encode(profile)):
                 self._machine_file.unlink(missing_ok=True)
                 self.clear_logs()
+            self._make_load_file()
             self._write(self.machine() if self._machine_file.exists() else profile)
 
     def profile(self) -> Machine:
@@ -96,6 +100,13 @@ class Simulator:
         write_tree(self.host.sys, kernel.sys_files(machine, machine_id))
         write_if_changed(self._machine_file, msgspec.json.encode(machine))
         write_if_changed(self.folder / "answers", answers.render(machine, seed=str(self.folder)))
+
+    def _make_load_file(self) -> None:
+        """CUDA programs of any user share it, and have it mapped, so it is never replaced."""
+        path = self.folder / "load"
+        path.touch()
+        path.chmod(0o666)
+        os.truncate(path, _LOAD_FILE_SIZE)
 
     def _read(self, path: Path) -> Machine:
         return msgspec.json.decode(path.read_bytes(), type=Machine)

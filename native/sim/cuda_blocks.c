@@ -1,0 +1,125 @@
+/* Device memory of every kind. It is only counted: nothing is behind an address. */
+#include "libcuda.h"
+
+enum { MOST_BLOCKS = 1 << 20 };
+
+/* A block's address is its index times this, so finding it takes no search. The odd part varies
+ * the low bits, as in real addresses. */
+static const u64 STRIDE = (1ull << 40) + 512;
+
+struct block {
+    enum kind kind;
+    bool is_backed;
+    unsigned holders, next_unused;
+    u64 size;
+    struct device *device; /* null on the host, where nothing is counted */
+    struct context *owner; /* null if it outlives contexts */
+};
+
+static struct block blocks[MOST_BLOCKS]; /* the first stays unused, so that no address is null */
+static unsigned last_block, first_unused;
+
+void forget_memory(void)
+{
+    last_block = first_unused = 0;
+}
+
+static struct block *find(enum kind kind, u64 address)
+{
+    u64 index = address / STRIDE;
+    return address % STRIDE == 0 && index <= last_block && blocks[index].kind == kind
+               ? &blocks[index]
+               : NULL;
+}
+
+static bool take(struct device *device, u64 size)
+{
+    u64 used = device->place->memory;
+    do {
+        if (size > less(device->usable_memory, used))
+            return false;
+    } while (!atomic_compare_exchange_weak(&device->place->memory, &used, used + size));
+    device->user->memory += size;
+    return true;
+}
+
+static int back(struct block *block)
+{
+    if (block->device && !block->is_backed) {
+        TRY(use_device(block->device));
+        if (!take(block->device, block->size)) {
+            forget_the_dead();
+            REQUIRE(take(block->device, block->size), OUT_OF_MEMORY);
+        }
+    }
+    block->is_backed = true;
+    return OK;
+}
+
+/* A graph's block keeps its address for the next launch. */
+static void give_back(struct block *block)
+{
+    if (block->device) {
+        block->device->user->memory -= block->size;
+        block->device->place->memory -= block->size;
+    }
+    block->is_backed = false;
+    if (block->kind != IN_GRAPH) {
+        *block = (struct block){.next_unused = first_unused};
+        first_unused = (unsigned)(block - blocks);
+    }
+}
+
+int allocate(enum kind kind, struct device *device, struct context *owner, u64 size, u64 *address)
+{
+    REQUIRE(size && address, INVALID_VALUE);
+    unsigned index = first_unused ? first_unused : last_block + 1;
+    REQUIRE(index < MOST_BLOCKS, OUT_OF_MEMORY);
+    struct block block = {kind, .holders = 1, .size = size, .device = device, .owner = owner};
+    if (kind != IN_GRAPH)
+        TRY(back(&block));
+    if (first_unused)
+        first_unused = blocks[index].next_unused;
+    else
+        last_block = index;
+    blocks[index] = block;
+    *address = index * STRIDE;
+    return OK;
+}
+
+int back_graph_memory(u64 address)
+{
+    struct block *block = find(IN_GRAPH, address);
+    return block ? back(block) : ERROR_INVALID_VALUE;
+}
+
+int retain(enum kind kind, u64 address)
+{
+    struct block *block = find(kind, address);
+    REQUIRE(block, INVALID_VALUE);
+    block->holders++;
+    return OK;
+}
+
+int release(enum kind kind, u64 address)
+{
+    struct block *block = find(kind, address);
+    REQUIRE(block && block->is_backed, INVALID_VALUE);
+    if (kind == IN_GRAPH || --block->holders == 0)
+        give_back(block);
+    return OK;
+}
+
+int free_pointer(u64 address)
+{
+    if (!address || release(LINEAR, address) == OK || release(POOLED, address) == OK)
+        return OK;
+    return release(IN_GRAPH, address);
+}
+
+void free_memory_of(const struct context *context)
+{
+    for (unsigned index = 1; index <= last_block; index++)
+        if (blocks[index].owner == context)
+            give_back(&blocks[index]);
+}

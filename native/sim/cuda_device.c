@@ -1,0 +1,245 @@
+/* Initialisation, and the devices that the process can see. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "libcuda.h"
+
+pthread_mutex_t driver_lock = PTHREAD_MUTEX_INITIALIZER;
+
+static struct device devices[MOST_DEVICES];
+static atomic_int device_count; /* zero until cuInit succeeds */
+
+static void before_fork(void)
+{
+    pthread_mutex_lock(&driver_lock);
+}
+
+static void in_parent(void)
+{
+    pthread_mutex_unlock(&driver_lock);
+}
+
+static void in_child(void)
+{
+    device_count = 0;
+    forget_contexts();
+    forget_kernels();
+    forget_captures();
+    forget_memory();
+    forget_mappings();
+    pthread_mutex_unlock(&driver_lock);
+}
+
+__attribute__((constructor)) static void watch_forks(void)
+{
+    pthread_atfork(before_fork, in_parent, in_child);
+}
+
+static bool has_node(const char *card)
+{
+    char path[48];
+    u64 minor;
+    if (ask_numbers(card, "MinorNumber", &minor, 1) != OK)
+        return false;
+    snprintf(path, sizeof path, "/dev/nvidia%llu", minor);
+    return access(path, F_OK) == 0;
+}
+
+/* False if there is nothing at that place that the process could use. */
+static bool describe(unsigned place, struct device *device)
+{
+    char card[16], subject[32];
+    unsigned slot = place % PLACES_PER_CARD;
+    snprintf(card, sizeof card, "gpu%u", place / PLACES_PER_CARD);
+    snprintf(subject, sizeof subject, slot ? "%s.mig%u" : "%s", card, slot - 1);
+    u64 is_split = 0, total_free[2] = {0};
+    ask_numbers(card, "MigMode", &is_split, 1);
+    *device = (struct device){.place_index = place};
+    if ((is_split && !slot) || ask_text(subject, "UUID", device->uuid, sizeof device->uuid) != OK)
+        return false;
+    ask_text(card, "UUID", device->card_uuid, sizeof device->card_uuid);
+    ask_text(subject, "Name", device->name, sizeof device->name);
+    ask_numbers(card, "CudaComputeCapability", device->capability, 2);
+    ask_numbers(card, "PciInfo", device->pci, 3);
+    ask_numbers(subject, "MemoryInfo", total_free, 2);
+    device->total_memory = total_free[0], device->usable_memory = total_free[1];
+    return !is_contained || has_node(card);
+}
+
+/* Takes an index, or the start of a UUID. A card in MIG mode stands for its first instance. */
+static bool choose(const char *name, unsigned cards, struct device *device)
+{
+    char *rest;
+    long wanted = strtol(name, &rest, 10), index = -1;
+    bool is_index = rest != name, is_uuid = strlen(name) > strlen("GPU-");
+    unsigned last_card = ~0u;
+    for (unsigned place = 0; place < cards * PLACES_PER_CARD && place < MOST_PLACES; place++) {
+        if (!describe(place, device))
+            continue;
+        index += place / PLACES_PER_CARD != last_card;
+        last_card = place / PLACES_PER_CARD;
+        bool has_uuid = strstr(device->uuid, name) == device->uuid ||
+                        strstr(device->card_uuid, name) == device->card_uuid;
+        if (is_index ? index == wanted : is_uuid && has_uuid)
+            return true;
+    }
+    return false;
+}
+
+/* As in the real driver, the list ends at the first entry that names nothing. */
+static int find_visible(unsigned cards)
+{
+    const char *list = getenv("CUDA_VISIBLE_DEVICES");
+    int count = 0;
+    for (; count < MOST_DEVICES; count++) {
+        char name[64];
+        if (list) {
+            int length = (int)strcspn(list, ",");
+            snprintf(name, sizeof name, "%.*s", length, list);
+            list += length + (list[length] == ',');
+        } else {
+            snprintf(name, sizeof name, "%d", count);
+        }
+        if (!choose(name, cards, &devices[count]))
+            break;
+        devices[count].ordinal = count;
+        for (int earlier = 0; earlier < count; earlier++)
+            REQUIRE(devices[earlier].place_index != devices[count].place_index, INVALID_DEVICE);
+    }
+    device_count = count;
+    return count ? OK : ERROR_NO_DEVICE;
+}
+
+CALL(cuInit, , 2000, (unsigned flags))
+{
+    REQUIRE(!flags, INVALID_VALUE);
+    LOCKED;
+    if (device_count)
+        return OK;
+    char module[sizeof stamp.version];
+    u64 cards;
+    REQUIRE(ask_text("system", "DriverVersion", module, sizeof module) == OK, NO_DEVICE);
+    REQUIRE(strcmp(module, (const char *)stamp.version) == 0, SYSTEM_DRIVER_MISMATCH);
+    REQUIRE(ask_numbers("system", "Count", &cards, 1) == OK, NO_DEVICE);
+    return find_visible((unsigned)cards);
+}
+
+CALL(cuDriverGetVersion, , 2020, (int *version))
+{
+    LOCKED;
+    u64 number = 0;
+    ask_numbers("system", "CudaDriverVersion", &number, 1);
+    *version = (int)number;
+    return OK;
+}
+
+int check_initialised(void)
+{
+    return device_count ? OK : ERROR_NOT_INITIALIZED;
+}
+
+int find_device(int ordinal, struct device **device)
+{
+    TRY(check_initialised());
+    REQUIRE(ordinal >= 0 && ordinal < device_count, INVALID_DEVICE);
+    *device = &devices[ordinal];
+    return OK;
+}
+
+int find_location(struct location location, struct device **device)
+{
+    REQUIRE(location.type, INVALID_VALUE);
+    *device = NULL;
+    return location.type == ON_DEVICE ? find_device(location.id, device) : check_initialised();
+}
+
+int use_device(struct device *device)
+{
+    if (!device->user) {
+        device->place = &load()->places[device->place_index];
+        device->user = join(device->place_index);
+    }
+    return device->user ? OK : ERROR_OUT_OF_MEMORY;
+}
+
+CALL(cuDeviceGetCount, , 2000, (int *count))
+{
+    *count = device_count;
+    return check_initialised();
+}
+
+CALL(cuDeviceGet, , 2000, (int *handle, int ordinal))
+{
+    struct device *device;
+    TRY(find_device(ordinal, &device));
+    *handle = ordinal;
+    return OK;
+}
+
+CALL(cuDeviceGetName, , 2000, (char *name, int size, int ordinal))
+{
+    struct device *device;
+    TRY(find_device(ordinal, &device));
+    REQUIRE(size > 0, INVALID_VALUE);
+    snprintf(name, (size_t)size, "%s", device->name);
+    return OK;
+}
+
+static int parse_uuid(const char *text, unsigned char bytes[16])
+{
+    text += strlen("GPU");
+    for (int i = 0; i < 16; i++, text += 2) {
+        text += *text == '-';
+        REQUIRE(sscanf(text, "%2hhx", &bytes[i]) == 1, INVALID_DEVICE);
+    }
+    return OK;
+}
+
+CALL(cuDeviceGetUuid, , 9020, (unsigned char uuid[16], int ordinal))
+{
+    struct device *device;
+    TRY(find_device(ordinal, &device));
+    return parse_uuid(device->card_uuid, uuid);
+}
+
+CALL(cuDeviceGetUuid, _v2, 11040, (unsigned char uuid[16], int ordinal))
+{
+    struct device *device;
+    TRY(find_device(ordinal, &device));
+    return parse_uuid(device->uuid, uuid);
+}
+
+CALL(cuDeviceTotalMem, _v2, 3020, (size_t *bytes, int ordinal))
+{
+    struct device *device;
+    TRY(find_device(ordinal, &device));
+    *bytes = device->total_memory;
+    return OK;
+}
+
+CALL(cuDeviceGetAttribute, , 2000, (int *value, int attribute, int ordinal))
+{
+    struct device *device;
+    TRY(find_device(ordinal, &device));
+    const u64 values[160] = {
+        [1] = 1024, /* threads per block */
+        [10] = 32,  /* warp size */
+        [16] = 132, /* multiprocessors */
+        [33] = device->pci[1],
+        [34] = device->pci[2],
+        [39] = 2048, /* threads per multiprocessor */
+        [41] = 1,    /* unified addressing */
+        [50] = device->pci[0],
+        [75] = device->capability[0],
+        [76] = device->capability[1],
+        [83] = 1,  /* managed memory */
+        [95] = 1,  /* cooperative launches */
+        [102] = 1, /* virtual memory management */
+        [115] = 1, /* pools */
+    };
+    REQUIRE(attribute > 0 && (size_t)attribute < sizeof values / sizeof *values, INVALID_VALUE);
+    *value = (int)values[attribute];
+    return OK;
+}

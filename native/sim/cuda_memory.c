@@ -1,0 +1,125 @@
+/* The memory that belongs to a context: linear, managed and arrays. Also the host's. */
+#include <stdlib.h>
+
+#include "libcuda.h"
+
+static int allocate_here(enum kind kind, u64 size, u64 *address)
+{
+    struct context *context;
+    TRY(current_context(&context));
+    TRY(check_unsafe_call());
+    LOCKED;
+    return allocate(kind, context->device, context, size, address);
+}
+
+/* Too large a product stays too large. */
+static u64 times(u64 one, u64 other)
+{
+    u64 product;
+    return __builtin_mul_overflow(one, other, &product) ? ~0ull : product;
+}
+
+CALL(cuMemAlloc, _v2, 3020, (u64 *address, size_t size))
+{
+    return allocate_here(LINEAR, size, address);
+}
+
+CALL(cuMemAllocManaged, , 6000, (u64 *address, size_t size, unsigned flags))
+{
+    return allocate_here(LINEAR, size, address);
+}
+
+CALL(cuMemAllocPitch, _v2, 3020,
+     (u64 *address, size_t *pitch, size_t width, size_t height, unsigned element_size))
+{
+    *pitch = (width + 511) / 512 * 512;
+    return allocate_here(LINEAR, times(*pitch, height), address);
+}
+
+CALL(cuMemFree, _v2, 3020, (u64 address))
+{
+    TRY(check_initialised());
+    TRY(check_unsafe_call());
+    LOCKED;
+    return free_pointer(address);
+}
+
+CALL(cuMemGetInfo, _v2, 3020, (size_t *available, size_t *total))
+{
+    struct context *context;
+    TRY(current_context(&context));
+    LOCKED;
+    forget_the_dead();
+    if (available)
+        *available = less(context->device->usable_memory, context->device->place->memory);
+    if (total)
+        *total = context->device->total_memory;
+    return OK;
+}
+
+CALL(cuMemAllocHost, _v2, 3020, (void **memory, size_t size))
+{
+    struct context *context;
+    TRY(current_context(&context));
+    return (*memory = malloc(size)) ? OK : ERROR_OUT_OF_MEMORY;
+}
+
+CALL(cuMemFreeHost, , 2000, (void *memory))
+{
+    free(memory);
+    return OK;
+}
+
+struct flat_array {
+    size_t width, height;
+    unsigned format, channels;
+};
+
+struct array {
+    size_t width, height, depth;
+    unsigned format, channels, flags;
+};
+
+static u64 element_size(const struct array *array)
+{
+    enum { U8 = 1, U16 = 2, S8 = 8, S16 = 9, HALF = 16 };
+    unsigned format = array->format;
+    u64 channel = format == U8 || format == S8 ? 1 : format == U16 || format == S16 || format == HALF ? 2 : 4;
+    return channel * array->channels;
+}
+
+CALL(cuMipmappedArrayCreate, , 5000, (u64 *handle, const struct array *array, unsigned levels))
+{
+    enum { LAYERED_OR_CUBE = 1 | 4 }; /* then the depth counts layers, which every level has */
+    REQUIRE(array && array->width, INVALID_VALUE);
+    u64 size = 0;
+    for (unsigned level = 0; level < later(levels, 1) && level < 32; level++) {
+        u64 area = times(later(array->width >> level, 1), later(array->height >> level, 1));
+        u64 depth = later(array->depth >> (array->flags & LAYERED_OR_CUBE ? 0 : level), 1);
+        size = later(size, size + times(times(area, depth), element_size(array)));
+    }
+    return allocate_here(ARRAY, size, handle);
+}
+
+CALL(cuArray3DCreate, _v2, 3020, (u64 *handle, const struct array *array))
+{
+    return cuMipmappedArrayCreate(handle, array, 1);
+}
+
+CALL(cuArrayCreate, _v2, 3020, (u64 *handle, const struct flat_array *flat))
+{
+    REQUIRE(flat, INVALID_VALUE);
+    struct array array = {flat->width, flat->height, 0, flat->format, flat->channels, 0};
+    return cuArray3DCreate_v2(handle, &array);
+}
+
+CALL(cuArrayDestroy, , 2000, (u64 handle))
+{
+    LOCKED;
+    return release(ARRAY, handle) == OK ? OK : ERROR_INVALID_HANDLE;
+}
+
+CALL(cuMipmappedArrayDestroy, , 5000, (u64 handle))
+{
+    return cuArrayDestroy(handle);
+}
