@@ -23,4 +23,13 @@ int device_pair(device_t device, const char *query, unsigned *first, unsigned *s
 /* The name of a query that takes an argument, such as `ClockInfo.1`. Valid until the next call. */
 const char *with(const char *query, unsigned argument);
 
+/* The live CUDA programs on a device. Start `cursor` at zero. */
+struct program {
+    unsigned pid;
+    u64 memory;
+};
+int next_program(device_t device, unsigned *cursor, struct program *program);
+void add_program_memory(device_t device, u64 *free, u64 *used);
+unsigned program_utilization(device_t device);
+
 #endif

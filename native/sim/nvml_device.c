@@ -54,7 +54,10 @@ PAIR(MigMode)
 
 API nvmlDeviceGetUtilizationRates(device_t device, unsigned rates[2])
 {
-    return device_pair(device, "UtilizationRates", &rates[0], &rates[1]);
+    int code = device_pair(device, "UtilizationRates", &rates[0], &rates[1]);
+    if (code == OK && (rates[0] += program_utilization(device)) > 100)
+        rates[0] = 100;
+    return code;
 }
 
 struct temperature {
@@ -71,7 +74,10 @@ API nvmlDeviceGetTemperatureV(device_t device, struct temperature *temperature)
 
 API nvmlDeviceGetMemoryInfo(device_t device, u64 total_free_used[3])
 {
-    return device_numbers(device, "MemoryInfo", total_free_used, 3);
+    int code = device_numbers(device, "MemoryInfo", total_free_used, 3);
+    if (code == OK)
+        add_program_memory(device, &total_free_used[1], &total_free_used[2]);
+    return code;
 }
 
 struct memory_v2 {
@@ -83,7 +89,11 @@ API nvmlDeviceGetMemoryInfo_v2(device_t device, struct memory_v2 *memory)
 {
     if (memory->version != (sizeof *memory | 2u << 24))
         return ARGUMENT_VERSION_MISMATCH;
-    return device_numbers(device, "MemoryInfo_v2", memory->total_reserved_free_used, 4);
+    u64 *numbers = memory->total_reserved_free_used;
+    int code = device_numbers(device, "MemoryInfo_v2", numbers, 4);
+    if (code == OK)
+        add_program_memory(device, &numbers[2], &numbers[3]);
+    return code;
 }
 
 struct pci_info {
@@ -223,7 +233,15 @@ static int get_processes(device_t device, const char *query, unsigned *count, st
 
 API nvmlDeviceGetComputeRunningProcesses_v3(device_t device, unsigned *count, struct process *into)
 {
-    return get_processes(device, "ComputeRunningProcesses", count, into);
+    unsigned room = *count;
+    int code = get_processes(device, "ComputeRunningProcesses", count, into);
+    if (code != OK && code != INSUFFICIENT_SIZE)
+        return code;
+    struct program program;
+    for (unsigned cursor = 0; next_program(device, &cursor, &program); ++*count)
+        if (*count < room)
+            into[*count] = (struct process){program.pid, program.memory, ~0u, ~0u};
+    return *count > room ? INSUFFICIENT_SIZE : code;
 }
 
 API nvmlDeviceGetGraphicsRunningProcesses_v3(device_t device, unsigned *count, struct process *into)

@@ -1,0 +1,61 @@
+/* The load of CUDA programs, which NVML adds to what the answers say. */
+#include <pthread.h>
+
+#include "load.h"
+#include "nvml.h"
+
+static unsigned place_of(device_t device)
+{
+    return (unsigned)(((device & 0xffff) - 1) * PLACES_PER_CARD + (device >> 16)) % MOST_PLACES;
+}
+
+int next_program(device_t device, unsigned *cursor, struct program *program)
+{
+    unsigned place = place_of(device);
+    for (struct load *state = load(); *cursor < state->user_count;) {
+        const struct user *user = &state->users[(*cursor)++];
+        unsigned card = user->place - user->place % PLACES_PER_CARD;
+        if ((user->place != place && card != place) || !(user->contexts || user->memory))
+            continue;
+        int pid = pid_of(user);
+        if (pid != NOBODY) {
+            *program = (struct program){(unsigned)pid, user->memory};
+            return 1;
+        }
+    }
+    return 0;
+}
+
+void add_program_memory(device_t device, u64 *free, u64 *used)
+{
+    struct program program;
+    for (unsigned cursor = 0; next_program(device, &cursor, &program);) {
+        *free = less(*free, program.memory);
+        *used += program.memory;
+    }
+}
+
+/* The mean since the caller's last reading. The first has only this instant to go by. */
+unsigned program_utilization(device_t device)
+{
+    enum { SHORTEST_PERIOD = 100 * 1000 * 1000 };
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    static struct reading {
+        u64 time, worked, percent;
+    } readings[MOST_PLACES];
+
+    struct place *place = &load()->places[place_of(device)];
+    struct reading *last = &readings[place_of(device)];
+    pthread_mutex_lock(&lock);
+    u64 time = now(), ahead = less(place->busy_until, time), worked = less(place->booked, ahead);
+    if (!last->time)
+        *last = (struct reading){time, worked, ahead ? 100 : 0};
+    u64 period = time - last->time;
+    if (period >= SHORTEST_PERIOD)
+        *last = (struct reading){time, worked, (less(worked, last->worked) * 100 + period / 2) / period};
+    unsigned percent = (unsigned)last->percent;
+    pthread_mutex_unlock(&lock);
+
+    struct program program;
+    return percent && next_program(device, &(unsigned){0}, &program) ? percent : 0;
+}
