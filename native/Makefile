@@ -20,6 +20,8 @@ $(OUT)/sim-libcuda.so: $(CUDA_SOURCES) $(wildcard sim/*.h) | $(OUT)
 $(OUT)/sim-nvidia-smi: sim/smi.c | $(OUT)
 	$(COMPILE) -o $@ $< -ldl
 
+include limiter/limiter.mk
+
 $(OUT):
 	mkdir -p $@
 

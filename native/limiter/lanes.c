@@ -6,8 +6,8 @@
 #include "share.h"
 
 enum { MAX_CONTEXTS = 64, MAX_LANES = 64, MAX_BATCH = 64 };
-#define BATCH_TIME (1 * MILLISECONDS)
-#define SPIN_TIME (4 * MILLISECONDS)
+#define BATCH_TIME (3 * MILLISECONDS) /* two of these keep the GPU fed while we are descheduled */
+#define SPIN_TIME (200 * MICROSECONDS)
 /* Queued work may be waiting for something that this very thread does next. */
 #define LONGEST_WAIT (2000 * MILLISECONDS)
 
@@ -92,14 +92,14 @@ struct lane *lane_of(CUcontext handle, CUstream stream, CUresult *error)
     return lane;
 }
 
-/* It spins at first, as CUDA's own waits do: a turn with short kernels makes no system call. */
+/* It sleeps only when the GPU is well behind, and then a spin would starve the monitor. */
 static bool wait_for(CUevent event, int64_t start)
 {
     CUstreamCaptureMode mode = set_capture_mode(CU_STREAM_CAPTURE_MODE_RELAXED);
     int64_t waited = 0;
     while (waited < LONGEST_WAIT && real.cuEventQuery(event) == CUDA_ERROR_NOT_READY)
         if ((waited = now() - start) > SPIN_TIME)
-            nanosleep(&(struct timespec){.tv_nsec = 300 * MICROSECONDS}, NULL);
+            nanosleep(&(struct timespec){.tv_nsec = SPIN_TIME}, NULL);
     set_capture_mode(mode);
     return waited < LONGEST_WAIT;
 }

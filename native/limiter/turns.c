@@ -27,7 +27,7 @@ static struct card {
     /* The rest needs `lock`. */
     enum { WITHOUT, ASKED, HOLDING, ENDING } turn;
     int waiters;
-    bool is_contended, wants_more;
+    bool is_contended, wants_more, was_busy;
     uint64_t seen_left;
     int64_t granted_at, looked_at, active_at, reminded_at, used;
 } cards[MAX_CARDS];
@@ -93,17 +93,17 @@ static void hear(struct message message, int64_t at)
     }
 }
 
-/* Charges the time since the last look, if the card is working for us now. Returns whether
+/* Charges the time since the last look, as far as the card was working for us. Returns whether
  * anything of ours is still under way. */
 static bool look(int number, int64_t at)
 {
     struct card *card = &cards[number];
     uint64_t left = card->left;
     bool is_launching = card->entered != left, is_busy = lanes_are_busy(number);
-    if (is_busy) {
-        share_charge_time(number, at - card->looked_at, at);
-        card->used += at - card->looked_at;
-    }
+    int64_t used = (at - card->looked_at) * (card->was_busy + is_busy) / 2;
+    if (used)
+        share_charge_time(number, used, at);
+    card->used += used, card->was_busy = is_busy;
     if (is_busy || is_launching || left != card->seen_left || card->waiters)
         card->active_at = at;
     card->looked_at = at, card->seen_left = left;
