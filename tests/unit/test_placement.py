@@ -1,0 +1,129 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpunode.errors import Conflict, NoCapacity
+from gpunode.shares import placement, rules
+from gpunode.shares.placement import Slot
+from gpunode.shares.record import WHOLE, ShareRecord, Terms
+
+MEMORY = 1000
+
+
+class Node:
+    """Cards 0 and 1 are on one NUMA node and 2 and 3 on another; only 1 and 2 have a bridge."""
+
+    def __init__(self, withheld=None):
+        self.records, self.withheld = [], withheld or {}
+
+    def slots(self):
+        return [
+            Slot(
+                uuid=name,
+                name=name,
+                usable_memory=MEMORY,
+                withheld=self.withheld.get(name),
+                numa_node=int(name) // 2,
+                nvlink_peers={"1": ["2"], "2": ["1"]}.get(name, []),
+                shares=[record for record in self.records if name in record.gpus],
+            )
+            for name in "0123"
+        ]
+
+    def grant(self, request, memory=None, **more):
+        terms = Terms(request=request, limit=WHOLE, memory=memory, **more)
+        gpus = [slot.uuid for slot in placement.place(terms, self.slots())]
+        terms = rules.with_memory(terms, MEMORY)
+        fixed = {
+            "id": "s",
+            "token": "t",
+            "generation": 1,
+            "usable_memory": MEMORY,
+            "is_whole": False,
+        }
+        self.records.append(
+            ShareRecord(
+                terms=terms, first_terms=terms, gpus=gpus, gpu_id=terms.gpu_id or "", **fixed
+            )
+        )
+        return "".join(gpus)
+
+
+def test_best_fit_with_exact_sums():
+    node = Node()
+    assert [node.grant(request) for request in (330, 700, 300, 560, 110, 1)] == list("011002")
+
+
+def test_memory_filters_idle_cards_too_and_the_refusal_names_each_card():
+    node = Node(withheld={"2": "is failed", "3": "is cordoned (fan)"})
+    node.grant(900)
+    with pytest.raises(NoCapacity) as refusal:
+        node.grant(200, memory=MEMORY + 1)
+    assert refusal.value.facts["gpus"] == {
+        "0": "has 0.1 of its time free",
+        "1": "has 1000 B free, not 1001 B",
+        "2": "is failed",
+        "3": "is cordoned (fan)",
+    }
+
+
+def test_tags():
+    node = Node()
+    assert [node.grant(100), node.grant(100, affinity="a"), node.grant(100, affinity="a")] == list(
+        "011"
+    )
+    assert node.grant(100) == "1"  # an untagged share may join
+    assert [node.grant(100, anti_affinity="x") for _ in range(2)] == list("10")
+    assert [node.grant(100, exclusion=tag) for tag in "efe"] == list("232")
+    with pytest.raises(NoCapacity, match="another exclusion"):
+        node.grant(100, exclusion="g")
+
+
+def test_one_gpu_id_is_one_card_or_a_refusal():
+    node = Node()
+    assert [
+        node.grant(600, gpu="3", gpu_id="g"),
+        node.grant(900),
+        node.grant(100, gpu_id="g"),
+    ] == list("303")
+    with pytest.raises(NoCapacity):
+        node.grant(400, gpu_id="g")
+    with pytest.raises(Conflict):
+        node.grant(100, gpu_id="g", gpu="1")
+
+
+def test_several_cards_prefer_nvlink_then_numa_and_come_all_or_none():
+    assert Node().grant(600, count=2) == "12"
+    assert Node(withheld={"1": "is failed"}).grant(600, count=2) == "23"
+    with pytest.raises(NoCapacity, match="3 of 4 GPUs fit"):
+        Node(withheld={"1": "is failed"}).grant(600, count=4)
+
+
+tags = st.sampled_from([None, None, "a", "b"])
+wishes = st.fixed_dictionaries(
+    {
+        "request": st.integers(0, WHOLE),
+        "memory": st.none() | st.integers(1, MEMORY),
+        "count": st.integers(1, 3),
+        **dict.fromkeys(("gpu_id", "affinity", "anti_affinity", "exclusion"), tags),
+    }
+)
+
+
+@given(st.lists(wishes, max_size=25))
+def test_placement_never_overcommits_nor_breaks_a_tag(wished):
+    node = Node(withheld={"3": "is unknown"})
+    for wish in wished:
+        try:
+            assert len(set(node.grant(**wish))) == wish["count"]
+        except (NoCapacity, Conflict):
+            continue
+    for slot in node.slots():
+        terms = [share.terms for share in slot.shares]
+        assert sum(t.request for t in terms) <= WHOLE
+        assert sum(t.memory for t in terms) <= MEMORY
+        assert len({t.exclusion for t in terms}) <= 1
+        assert all([t.anti_affinity for t in terms].count(tag) <= 1 for tag in "ab")
+        assert not (terms and slot.withheld)
+    for name in "ab":
+        assert len({tuple(r.gpus) for r in node.records if r.gpu_id == name}) <= 1
