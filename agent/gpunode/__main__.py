@@ -18,6 +18,8 @@ def main() -> None:
             from gpunode.cli.app import app
 
             app(prog_name="gpunode")
+    except KeyboardInterrupt:
+        sys.exit(130)
     except (Error, OSError) as error:
         print(f"gpunode: {explain(error)}", file=sys.stderr)
         sys.exit(2 if isinstance(error, Invalid) else 1)
