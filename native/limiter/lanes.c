@@ -5,7 +5,7 @@
 
 #include "share.h"
 
-enum { MAX_CONTEXTS = 64, MAX_LANES = 64, MAX_BATCH = 64 };
+enum { MAX_CONTEXTS = 64, MAX_LANES = 64, MAX_BATCH = 16 };
 #define BATCH_TIME (3 * MILLISECONDS) /* two of these keep the GPU fed while we are descheduled */
 #define SPIN_TIME (200 * MICROSECONDS)
 /* Queued work may be waiting for something that this very thread does next. */

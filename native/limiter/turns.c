@@ -17,6 +17,7 @@
 #define DORMANT (100 * MILLISECONDS)       /* after this, the monitor stops looking */
 #define OVERDRAFT (20 * MILLISECONDS)      /* how far ahead of its limit a turn may run */
 #define REMINDER (40 * MILLISECONDS)       /* between DRAINING messages */
+#define STUCK (2000 * MILLISECONDS)        /* queued work may be waiting for a launch at the gate */
 #define AGENT_SILENCE (1000 * MILLISECONDS)
 #define RECONNECT (500 * MILLISECONDS)
 #define NEVER INT64_MAX
@@ -27,9 +28,9 @@ static struct card {
     /* The rest needs `lock`. */
     enum { WITHOUT, ASKED, HOLDING, ENDING } turn;
     int waiters;
-    bool is_contended, wants_more, was_busy;
+    bool is_contended, wants_more, was_busy, has_relented;
     uint64_t seen_left;
-    int64_t granted_at, looked_at, active_at, reminded_at, used;
+    int64_t granted_at, looked_at, active_at, reminded_at, ended_at, patience, used;
 } cards[MAX_CARDS];
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -73,7 +74,7 @@ static void end_turn(struct card *card, int64_t at)
     if (!card->is_open)
         card->looked_at = at;
     card->is_open = false;
-    card->turn = ENDING, card->reminded_at = at;
+    card->turn = ENDING, card->reminded_at = card->ended_at = at, card->patience = STUCK;
     card->wants_more = at - card->active_at < IDLE;
 }
 
@@ -145,7 +146,15 @@ static int64_t tend_holding(int number, int64_t at)
 static int64_t tend_ending(int number, int64_t at)
 {
     struct card *card = &cards[number];
-    if (look(number, at)) {
+    /* In case the work is STUCK, waiters get through at doubling intervals. Slow work still ends. */
+    card->is_open = card->waiters && at - card->ended_at > card->patience;
+    if (card->is_open) {
+        card->has_relented = true;
+        pthread_cond_broadcast(&opened);
+    } else if (card->has_relented) {
+        card->has_relented = false, card->patience = 2 * (at - card->ended_at);
+    }
+    if (look(number, at) || card->is_open) {
         if (at - card->reminded_at >= REMINDER) {
             card->reminded_at = at;
             tell(number, DRAINING, 0, at);

@@ -122,6 +122,14 @@ def test_sick_cordoned_and_split_cards_are_not_granted_but_a_mig_device_can_be_p
     }
     faults.partition(agent.sim, 0, [])
     until(lambda: "share_without_gpu" in agent.conditions())
+    assert agent.read("/v1/shares/a")["status"]["phase"] == "failed"
+
+
+def test_a_whole_card_with_a_process_is_not_deleted_however_new_the_process(agents):
+    agent = agents.start("rtx4080", gpus={"interval": 600})
+    agent.admin.put("/v1/shares/a", {"request": 1})
+    faults.load(agent.sim, 0, 50, memory=GIB)
+    assert agent.admin.delete("/v1/shares/a").problem == (409, "in_use")
 
 
 def test_without_a_working_limiter_shares_say_that_they_are_only_counted(agents):

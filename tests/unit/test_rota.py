@@ -81,6 +81,22 @@ def test_a_holder_cannot_drain_for_ever():
     assert now > 100.9
 
 
+def test_work_that_runs_on_after_its_turn_was_taken_is_paid_for():
+    rota, now = contended(), 100
+    while now < 104:
+        rota.advance(now := now + 0.05)
+        rota.draining("first", now)
+    rota.want("first", "a")
+    rota.done("first", 4, now)
+    rota.advance(now)
+    while True:
+        rota.want("second", "b")
+        rota.done("second", 0.03, now := now + 0.03)
+        if rota.advance(now)[0][0] == "first":
+            break
+    assert now == pytest.approx(108, abs=0.2)
+
+
 def test_time_alone_is_free_and_idleness_saves_nothing_up():
     rota = contended()
     order = []

@@ -28,6 +28,7 @@ from gpunode.store.write import Write
 
 log = structlog.get_logger()
 
+_RESAMPLE_SECONDS = 2
 _PUBLISH_PAUSE_SECONDS = 0.02  # the first fault of a storm shows at once, and the rest in batches
 
 
@@ -54,6 +55,7 @@ class Inventory:
         self.conditions: list[Condition] = []
         self.discovered = asyncio.Event()
         self._watched: object = None
+        self._published_sample = 0.0
         self._apply_release()
         self._publish()
 
@@ -94,6 +96,13 @@ class Inventory:
                 self.discovered.set()
                 await asyncio.sleep(_PUBLISH_PAUSE_SECONDS)
                 await self._changed.sleep(None)
+
+    async def resample(self) -> None:
+        """For a decision that old readings must not make. It does not wait long for a sick driver."""
+        asked_at = time.monotonic()
+        self.discovery.sample_soon()
+        while self._published_sample < asked_at and time.monotonic() < asked_at + _RESAMPLE_SECONDS:
+            await asyncio.sleep(_PUBLISH_PAUSE_SECONDS)
 
     async def clear(self, uuid: str, write: Write) -> Cleared:
         """Ends the card's standing events, and forgets a lost card."""
@@ -183,6 +192,7 @@ class Inventory:
             self._watched = watched
             self._store.revision.advance()
             self._keeper.save_soon(urgently=True)
+        self._published_sample = self.sampled_at or 0.0
         self._store.revision.note_telemetry()
         self._log_history()
 

@@ -88,7 +88,10 @@ class CdiSpecs:
             before = _Inputs() if self.conditions else self._written
             if inputs == before:
                 return
-            conditions = await in_thread(self._write, inputs, before)
+            try:
+                conditions = await in_thread(self._write, inputs, before)
+            except OSError as error:
+                conditions = [Condition("cdi_unwritable", f"cannot read {explain(error)}")]
             self._written = inputs
             if conditions != self.conditions:
                 self.conditions = conditions

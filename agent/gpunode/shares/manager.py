@@ -86,12 +86,11 @@ class Shares:
         return self._describe(self._require(share_id))
 
     def conditions(self) -> list[Condition]:
-        present = {gpu.uuid for gpu in self._inventory.gpus if not gpu.mig_enabled}
-        present |= {device.uuid for gpu in self._inventory.gpus for device in gpu.mig_devices}
+        present = slots.present(self._inventory.gpus)
         return self.delivery.conditions() + [
             Condition("share_without_gpu", f"a GPU of share {record.id} is gone; delete the share")
             for record in self._records.values()
-            if self._inventory.is_answering and not present.issuperset(record.gpus)
+            if not present.issuperset(record.gpus)
         ]
 
     async def put(self, share_id: str, request: ShareRequest, write: Write) -> tuple[Share, bool]:
@@ -118,8 +117,8 @@ class Shares:
         return self._describe(record), existing is None
 
     async def delete(self, share_id: str, write: Write, *, force: bool = False) -> None:
-        if known := self._records.get(share_id):
-            await self._usage.refresh([known])
+        if (known := self._records.get(share_id)) and not force:
+            await (self._inventory.resample() if known.is_whole else self._usage.refresh([known]))
         async with self._store.transaction(write) as transaction:
             if (record := self._records.get(share_id)) is None:
                 return
@@ -211,10 +210,13 @@ class Shares:
         delivered = self.delivery.delivered.get(record.id)
         if delivered and delivered.record.token != record.token:
             delivered = None
+        phase = "ready" if delivered and delivered.record == record else "pending"
+        if not slots.present(self._inventory.gpus).issuperset(record.gpus):
+            phase = "failed"
         # A whole card is its own limit.
         mode = delivered and ("enforced" if delivered.limiter or record.is_whole else "counted")
         status = ShareStatus(
-            phase="ready" if delivered and delivered.record == record else "pending",
+            phase=phase,
             gpus=record.gpus,
             gpu_id=record.gpu_id,
             enforcement=Enforcement(memory=mode or None, time=mode or None),

@@ -64,7 +64,7 @@ class ShareUsage(Struct, frozen=True, kw_only=True):
 
 
 class ShareStatus(Struct, frozen=True, kw_only=True):
-    """`phase` is ready once `cdi_device` resolves, and pending before. `env` is for the host."""
+    """`phase` is pending, ready, or failed while a GPU of its is gone. `env` is for the host."""
 
     phase: str
     gpus: list[str]

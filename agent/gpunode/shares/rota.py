@@ -47,6 +47,8 @@ class Rota(Generic[Client]):
         self._turn: _Turn[Client] | None = None
         self._waiting: dict[str, deque[Client]] = {}
         self._credit: dict[str, float] = {}
+        # Those whose turn was taken from them: each one's share, and up to when it has paid.
+        self._overdue: dict[Client, tuple[str, float]] = {}
 
     @property
     def deadline(self) -> float | None:
@@ -65,9 +67,14 @@ class Rota(Generic[Client]):
     def draining(self, client: Client, now: float) -> None:
         if (turn := self._turn) and turn.client == client and turn.contended_at is not None:
             turn.deadline = min(now + _PATIENCE, turn.contended_at + _LONGEST_TURN)
+        elif client in self._overdue:
+            share, paid_until = self._overdue[client]
+            self._charge(share, min(now - paid_until, _PATIENCE))
+            self._overdue[client] = share, now
 
     def done(self, client: Client, used: float, now: float) -> None:
         """`used` is the client's word. It pays for at least half of the time that others waited."""
+        self._overdue.pop(client, None)
         if (turn := self._turn) is None or turn.client != client:
             return
         if turn.contended_at is not None:
@@ -91,7 +98,9 @@ class Rota(Generic[Client]):
         """Call it after each event."""
         orders: list[tuple[Client, Order]] = []
         if self._turn and self._turn.deadline is not None and now >= self._turn.deadline:
-            self.done(self._turn.client, float("inf"), now)
+            late = self._turn
+            self.done(late.client, float("inf"), now)
+            self._overdue[late.client] = late.share, now
         if self._turn is None and self._waiting:
             self._turn = self._next_turn()
             orders.append((self._turn.client, "grant"))
@@ -104,10 +113,10 @@ class Rota(Generic[Client]):
         return list(dict.fromkeys([*self._waiting, *([self._turn.share] if self._turn else [])]))
 
     def _charge(self, payer: str, seconds: float) -> None:
-        weights = entitlements({share: self._terms_of(share) for share in self._active()})
+        weights = entitlements({share: self._terms_of(share) for share in {*self._active(), payer}})
         total = sum(weights.values()) or 1
         for share, weight in weights.items():
-            self._credit[share] += seconds * weight / total
+            self._credit[share] = self._credit.get(share, 0) + seconds * weight / total
         self._credit[payer] -= seconds
 
     def _next_turn(self) -> _Turn[Client]:

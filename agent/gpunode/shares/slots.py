@@ -31,6 +31,8 @@ def list_slots(
                 shares=shares.pop(gpu.uuid, []),
             )
         )
+        if slots[-1].shares:
+            withheld = withheld or "is on a card that has shares from before it was split"
         for device in gpu.mig_devices:
             # Devices of one GPU instance have its memory between them.
             siblings = sum(other.gpu_instance == device.gpu_instance for other in gpu.mig_devices)
@@ -56,6 +58,13 @@ def list_slots(
         )
         for uuid, left in shares.items()
     ]
+
+
+def present(gpus: Sequence[Gpu]) -> set[str]:
+    """The UUIDs of the cards and MIG devices that are neither lost nor split."""
+    there = [gpu for gpu in gpus if all(reason.code != "lost" for reason in gpu.health.reasons)]
+    whole = {gpu.uuid for gpu in there if not gpu.mig_enabled}
+    return whole | {device.uuid for gpu in there for device in gpu.mig_devices}
 
 
 def resolve(name: str | int | None, slots: Sequence[Slot]) -> str | None:

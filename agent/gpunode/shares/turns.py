@@ -4,6 +4,7 @@ native/limiter/agent.h describes the messages. Nothing that a client sends is tr
 """
 
 import asyncio
+import resource
 import socket
 import struct
 from collections.abc import Callable
@@ -18,7 +19,8 @@ from gpunode.shares.rota import Rota
 
 _MESSAGE = struct.Struct("=IIq")
 _TICK_SECONDS = 0.25  # a limiter that waits and hears nothing for a second goes on without us
-_MAX_STRANGERS = 512  # connections that have not named their share yet
+_MAX_PER_SHARE = 1024
+_MAX_STRANGERS = 128  # connections that have not named their share yet
 
 
 class _Word(IntEnum):
@@ -112,7 +114,10 @@ class TurnServer:
             self._drop(client)
 
     def _admit(self, client: _Client, token: str) -> None:
-        if (share := self._share_of(token)) is None:
+        share, namesakes = self._share_of(token), sum(c.token == token for c in self._clients)
+        # Descriptors are left for the API. A limiter that is turned away keeps its limit by itself.
+        room = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2 - len(self._clients)
+        if share is None or namesakes >= _MAX_PER_SHARE or room <= 0:
             raise LookupError
         client.token, client.gpus = token, tuple(share.gpus)
         del self._strangers[client]
