@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
 import structlog
@@ -55,7 +56,6 @@ class Inventory:
         self.conditions: list[Condition] = []
         self.discovered = asyncio.Event()
         self._watched: object = None
-        self._published_sample = 0.0
         self._apply_release()
         self._publish()
 
@@ -98,11 +98,17 @@ class Inventory:
                 await self._changed.sleep(None)
 
     async def resample(self) -> None:
-        """For a decision that old readings must not make. It does not wait long for a sick driver."""
+        """For a decision that old readings must not make. A sick driver is not waited for long."""
+        if not self.discovered.is_set():
+            return
         asked_at = time.monotonic()
         self.discovery.sample_soon()
-        while self._published_sample < asked_at and time.monotonic() < asked_at + _RESAMPLE_SECONDS:
-            await asyncio.sleep(_PUBLISH_PAUSE_SECONDS)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_RESAMPLE_SECONDS):
+                while (self.sampled_at or 0) < asked_at:
+                    self._reported.clear()
+                    await self._reported.wait()
+                self._publish()
 
     async def clear(self, uuid: str, write: Write) -> Cleared:
         """Ends the card's standing events, and forgets a lost card."""
@@ -192,7 +198,6 @@ class Inventory:
             self._watched = watched
             self._store.revision.advance()
             self._keeper.save_soon(urgently=True)
-        self._published_sample = self.sampled_at or 0.0
         self._store.revision.note_telemetry()
         self._log_history()
 

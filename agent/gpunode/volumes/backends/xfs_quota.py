@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from gpunode.conditions import Condition
-from gpunode.errors import Conflict
+from gpunode.errors import Conflict, explain
 from gpunode.host import libc, mounts, trees
 from gpunode.host.files import open_folder, sync_filesystem
 from gpunode.units import KIB, MIB
@@ -24,6 +24,7 @@ _PROJECT_QUOTA, _BLOCK_LIMITS, _SECTOR = 2, 0b1100, 512
 _GET_ATTRIBUTES, _SET_ATTRIBUTES = 0x801C581F, 0x401C5820
 _ATTRIBUTES = struct.Struct("=5I8x")
 _INHERIT_PROJECT = 0x200
+_FIRST_PROJECT = 2**30  # far above the ids that people give by hand
 
 
 class XfsQuota(Backend):
@@ -36,7 +37,11 @@ class XfsQuota(Backend):
         mount = mounts.holding(pool_path)
         if mount.filesystem != "xfs" or "prjquota" not in mount.options:
             return f"{pool_path} must be on XFS that is mounted with prjquota, and is not"
-        return None if os.geteuid() == 0 else "setting quotas needs root"
+        try:
+            _quota_of(pool_path, _FIRST_PROJECT)
+        except OSError as error:
+            return f"quotactl fails ({explain(error)}); it needs root, and a unit that allows it"
+        return None
 
     def create(self) -> None:
         super().create()
@@ -84,8 +89,8 @@ class XfsQuota(Backend):
 
     @property
     def _project(self) -> int:
-        """Far above the ids that people give by hand, and the same after a rebuilt store."""
-        return 2**30 + int(self.record.nonce, 16) % 2**30
+        """The same after a rebuilt store."""
+        return _FIRST_PROJECT + int(self.record.nonce, 16) % 2**30
 
     def _has_left(self, folder: int, name: str, status: os.stat_result) -> int:
         is_folder = stat.S_ISDIR(status.st_mode)
@@ -100,24 +105,29 @@ class XfsQuota(Backend):
         return False
 
     def _quota(self) -> tuple[int, int]:
-        """The limit and the use, in bytes."""
-        try:
-            _, _, _, _, limit, _, _, _, used, _ = _QUOTA.unpack(self._control(_GET_QUOTA))
-        except FileNotFoundError:  # XFS has never heard of the project
-            return 0, 0
-        return limit * _SECTOR, used * _SECTOR
+        return _quota_of(self.folder.path, self._project)
 
     def _set_limit(self, size: int) -> None:
         limits = (size // _SECTOR, size // _SECTOR, 0, 0, 0, 0)
-        self._control(
-            _SET_LIMITS, _QUOTA.pack(1, _PROJECT_QUOTA, _BLOCK_LIMITS, self._project, *limits)
-        )
+        quota = _QUOTA.pack(1, _PROJECT_QUOTA, _BLOCK_LIMITS, self._project, *limits)
+        _control(self.folder.path, _SET_LIMITS, self._project, quota)
         sync_filesystem(self.folder.path)
 
-    def _control(self, command: int, quota: bytes = bytes(_QUOTA.size)) -> bytes:
-        device, buffer = mounts.holding(self.folder.path).source, ctypes.create_string_buffer(quota)
-        libc.call("quotactl", command, os.fsencode(device), self._project, buffer, about=device)
-        return buffer.raw[: _QUOTA.size]
+
+def _quota_of(path: Path, project: int) -> tuple[int, int]:
+    """The limit and the use, in bytes."""
+    try:
+        quota = _control(path, _GET_QUOTA, project, bytes(_QUOTA.size))
+    except FileNotFoundError:  # XFS has never heard of the project
+        return 0, 0
+    _, _, _, _, limit, _, _, _, used, _ = _QUOTA.unpack(quota)
+    return limit * _SECTOR, used * _SECTOR
+
+
+def _control(path: Path, command: int, project: int, quota: bytes) -> bytes:
+    device, buffer = mounts.holding(path).source, ctypes.create_string_buffer(quota)
+    libc.call("quotactl", command, os.fsencode(device), project, buffer, about=device)
+    return buffer.raw[: _QUOTA.size]
 
 
 def _attributes(descriptor: int) -> tuple[int, ...]:
