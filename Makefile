@@ -31,6 +31,10 @@ test-system: setup ## Real loop devices, Prometheus and systemd; needs root, ins
 	tests/system/install-packages
 	$(BIN)/pytest -q tests/system $(ARGS)
 
+test-vm: setup ## XFS quotas, ext4 growth, a reboot and a power cut under qemu; needs root
+	tests/vm/install-packages
+	$(BIN)/pytest -q --timeout 900 tests/vm $(ARGS)
+
 test-gpu: setup ## Compare with nvidia-smi on a real GPU; needs no network after `make wheels`
 	$(BIN)/pytest -q tests/gpu $(ARGS)
 
@@ -74,4 +78,4 @@ $(VENV)/.lint: $(VENV)/.test
 	$(BIN)/pip install -q -e '.[lint]'
 	@touch $@
 
-.PHONY: help run test test-system test-gpu bench lint wheel wheels install setup
+.PHONY: help run test test-system test-vm test-gpu bench lint wheel wheels install setup
