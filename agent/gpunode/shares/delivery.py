@@ -34,7 +34,8 @@ class Delivered:
     limiter: Limiter | None
 
     def host_env(self) -> dict[str, str]:
-        return limiter.host_env(self.record, self.volume, self.folder if self.limiter else None)
+        ahead = [self.folder.state, self.limiter.backstop] if self.limiter else []
+        return limiter.host_env(self.record, self.volume, *ahead)
 
     def container_edits(self, catalog: Catalog) -> cdi.Edits | None:
         """None while one of its GPUs is missing."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from gpunode.driver.volume import Assembled, prepare_folder
 from gpunode.errors import Unavailable
 from gpunode.host import programs
-from gpunode.host.files import replacing
+from gpunode.host.files import replace_link, replacing
 from gpunode.shares.record import WHOLE, ShareRecord, Terms
 from gpunode.shares.state import ShareFolder
 from gpunode.units import MIB
@@ -39,6 +39,12 @@ class Limiter:
             links[private] = self.real(library)
         return links
 
+    @property
+    def backstop(self) -> Path:
+        """The limiter with no share, so it refuses. Without it, a program that finds its share's
+        folder deleted or closed would go on along the library path to the plain driver."""
+        return self.folder / f"backstop-{self.volume.version}"
+
     def test(self, gpu: str, scratch: Path) -> None:
         """Raises Unavailable unless a program on that GPU is limited. A pass is remembered."""
         if (passed := self.folder / f"passed-{self.volume.version}").exists():
@@ -58,7 +64,7 @@ class Limiter:
         folder = ShareFolder(scratch)
         try:
             folder.provide(record, self.links())
-            env = host_env(record, self.volume, folder)
+            env = host_env(record, self.volume, folder.state)
             arguments = ("-P", "-m", "gpunode.shares.self_test", _TEST_MEMORY, folder.ledger)
             programs.run(sys.executable, *arguments, deadline=30, env=env)
         finally:
@@ -80,12 +86,15 @@ def install(run_folder: Path, volume: Assembled, turns: Path) -> Limiter:
         if not limiter.shim(name).exists():
             with replacing(limiter.shim(name), 0o755) as file:
                 file.write(content)
+    limiter.backstop.mkdir(exist_ok=True)
+    for name, target in limiter.links().items():
+        replace_link(limiter.backstop / name, str(target))
     return limiter
 
 
-def host_env(record: ShareRecord, volume: Assembled, folder: ShareFolder | None) -> dict[str, str]:
-    """`folder` is None for a share that runs without the limiter."""
-    libraries = [*([folder.state] if folder else []), volume.path / "lib64"]
+def host_env(record: ShareRecord, volume: Assembled, *ahead: Path) -> dict[str, str]:
+    """`ahead` are folders of libraries that come before the driver's."""
+    libraries = [*ahead, volume.path / "lib64"]
     return {
         "CUDA_VISIBLE_DEVICES": ",".join(record.gpus),
         "LD_LIBRARY_PATH": ":".join(map(str, libraries)),
