@@ -9,16 +9,13 @@ struct launch {
 };
 
 /* Waits until the launch may go ahead. */
-static CUresult begin(struct launch *launch, bool by_stream)
+static CUresult begin(struct launch *launch)
 {
     CUstreamCaptureStatus is_capturing;
-    CUcontext context = NULL;
+    CUcontext context;
     if (real.cuStreamIsCapturing(launch->stream, &is_capturing) != CUDA_SUCCESS || is_capturing)
         return CUDA_SUCCESS;
-    real.cuCtxGetCurrent(&context);
-    if (by_stream || !context)
-        real.cuStreamGetCtx(launch->stream, &context);
-    if (!context)
+    if (real.cuStreamGetCtx(launch->stream, &context) != CUDA_SUCCESS)
         return CUDA_SUCCESS; /* the driver has its own error for that */
     CUresult error;
     struct lane *lane = lane_of(context, launch->stream, &error);
@@ -42,7 +39,7 @@ static CUresult finish(struct launch *launch, CUresult result)
 
 #define GATED(given, by_default, call) \
     struct launch launch = {.stream = (given) ? (given) : (by_default)}; \
-    CUresult result = begin(&launch, false); \
+    CUresult result = begin(&launch); \
     return result == CUDA_SUCCESS ? finish(&launch, call) : result
 
 #define SHAPE_PARAMETERS \
@@ -93,7 +90,7 @@ CUresult cuLaunchCooperativeKernelMultiDevice(CUDA_LAUNCH_PARAMS *parts, unsigne
     CUresult result = count <= MAX_CARDS ? CUDA_SUCCESS : CUDA_ERROR_NOT_PERMITTED;
     for (unsigned i = 0; parts && i < count && result == CUDA_SUCCESS; i++) {
         launches[i].stream = parts[i].hStream ? parts[i].hStream : CU_STREAM_LEGACY;
-        result = begin(&launches[i], true);
+        result = begin(&launches[i]);
     }
     if (result == CUDA_SUCCESS)
         result = real.cuLaunchCooperativeKernelMultiDevice(parts, count, flags);

@@ -2,29 +2,40 @@
 #include "memory.h"
 #include "share.h"
 
-/* A pool that the limiter did not see made is a device's default one. */
-static struct holding *reserve_from(CUmemoryPool pool, uint64_t bytes)
+static bool find_device(CUstream stream, CUdevice *device)
+{
+    CUcontext context;
+    if (real.cuStreamGetCtx(stream, &context) != CUDA_SUCCESS ||
+        real.cuCtxPushCurrent_v2(context) != CUDA_SUCCESS)
+        return false;
+    CUresult result = real.cuCtxGetDevice(device);
+    real.cuCtxPopCurrent_v2(&context);
+    return result == CUDA_SUCCESS;
+}
+
+/* The pool says which card, or else the stream does. The current context need not be theirs. */
+static struct holding *reserve_from(CUmemoryPool pool, CUstream stream, uint64_t bytes)
 {
     struct holding known;
+    CUdevice device;
     if (pool && holdings_peek(POOL, (uint64_t)pool, &known))
         return known.card == NO_CARD ? holdings_note(POINTER)
                                      : holdings_reserve(POINTER, known.card, bytes, NULL);
-    struct holding *holding = reserve_here(POINTER, bytes);
-    if (holding)
-        holding->context = NULL;
-    return holding;
+    return find_device(stream, &device)
+               ? holdings_reserve(POINTER, card_of_device(device), bytes, NULL)
+               : holdings_note(POINTER);
 }
 
 #define STREAM_ORDERED(suffix) \
     CUresult cuMemAllocAsync##suffix(CUdeviceptr *pointer, size_t bytes, CUstream stream) \
     { \
-        ALLOCATE(reserve_from(NULL, bytes), real.cuMemAllocAsync##suffix(pointer, bytes, stream), \
-                 *pointer); \
+        ALLOCATE(reserve_from(NULL, stream, bytes), \
+                 real.cuMemAllocAsync##suffix(pointer, bytes, stream), *pointer); \
     } \
-    CUresult cuMemAllocFromPoolAsync##suffix(CUdeviceptr *pointer, size_t bytes, CUmemoryPool pool, \
-                                             CUstream stream) \
+    CUresult cuMemAllocFromPoolAsync##suffix(CUdeviceptr *pointer, size_t bytes, \
+                                             CUmemoryPool pool, CUstream stream) \
     { \
-        ALLOCATE(reserve_from(pool, bytes), \
+        ALLOCATE(reserve_from(pool, stream, bytes), \
                  real.cuMemAllocFromPoolAsync##suffix(pointer, bytes, pool, stream), *pointer); \
     } \
     CUresult cuMemFreeAsync##suffix(CUdeviceptr pointer, CUstream stream) \
@@ -39,6 +50,17 @@ CUresult cuMemPoolCreate(CUmemoryPool *pool, const CUmemPoolProps *properties)
 {
     ALLOCATE(reserve_at(POOL, 0, properties ? properties->location : (CUmemLocation){0}),
              real.cuMemPoolCreate(pool, properties), *pool);
+}
+
+CUresult cuDeviceGetDefaultMemPool(CUmemoryPool *pool, CUdevice device)
+{
+    CUresult result = real.cuDeviceGetDefaultMemPool(pool, device);
+    int card = result == CUDA_SUCCESS ? card_of_device(device) : NO_CARD;
+    struct holding *holding = card == NO_CARD ? NULL : holdings_note(POOL);
+    if (!holding)
+        return result;
+    holding->card = card;
+    return holdings_settle(holding, result, (uint64_t)*pool);
 }
 
 CUresult cuMemPoolDestroy(CUmemoryPool pool)

@@ -65,3 +65,11 @@ STREAM_CALL(cuStreamQuery, , 2000, (struct stream *stream), (stream))
     TRY(find_end(stream, &end));
     return end <= now() ? OK : ERROR_NOT_READY;
 }
+
+STREAM_CALL(cuStreamGetCtx, , 9020, (struct stream *stream, struct context **context),
+            (stream, context))
+{
+    TRY(find_stream(&stream));
+    *context = stream->context;
+    return OK;
+}
