@@ -167,11 +167,12 @@ uint64_t share_memory_used(int card)
     return total(card);
 }
 
-/* It adds before it looks, so of two racers at least one sees both. */
+/* It looks again after it adds, so of two racers at least one sees both. The first look keeps a
+ * hopeless request from standing in the way of others. */
 static bool try_to_reserve(int card, uint64_t bytes)
 {
     uint64_t cap = limits->memory;
-    if (bytes > cap)
+    if (bytes > cap || total(card) > cap - bytes)
         return false;
     ledger->memory[row][card] += bytes;
     if (total(card) <= cap)
@@ -203,7 +204,8 @@ bool share_reserve(int card, uint64_t bytes)
         dprintf(STDERR_FILENO, "gpunode: share %.63s has no part of this GPU\n", limits->id);
     else
         dprintf(STDERR_FILENO,
-                "gpunode: share %.63s was refused %.1f MiB: its cap is %.1f MiB, and %.1f MiB are in use\n",
+                "gpunode: share %.63s was refused %.1f MiB: "
+                "its cap is %.1f MiB, with %.1f MiB in use\n",
                 limits->id, (double)bytes / 0x1p20, (double)limits->memory / 0x1p20,
                 (double)total(card) / 0x1p20);
     return false;
