@@ -1,4 +1,4 @@
-/* The connection to the agent, which says whose turn it is. gpunode.shares.turns is the other end. */
+/* The connection to the agent, which says whose turn it is: see gpunode.shares.turns. */
 #ifndef LIMITER_AGENT_H
 #define LIMITER_AGENT_H
 

@@ -16,7 +16,8 @@ struct ending {
 static CUresult end(void *argument, bool *has_ended)
 {
     struct ending *ending = argument;
-    CUresult result = ending->destroy ? ending->destroy(ending->context) : ending->release(ending->device);
+    CUresult result =
+        ending->destroy ? ending->destroy(ending->context) : ending->release(ending->device);
     unsigned flags;
     int is_active = 0;
     if (ending->release) /* only the last release ends a primary context */
@@ -49,7 +50,8 @@ END_PRIMARY(cuDevicePrimaryCtxReset_v2)
 #define END(name) \
     CUresult name(CUcontext context) \
     { \
-        return lanes_end_context(context, end, &(struct ending){.context = context, .destroy = real.name}); \
+        struct ending ending = {.context = context, .destroy = real.name}; \
+        return lanes_end_context(context, end, &ending); \
     }
 END(cuCtxDestroy)
 END(cuCtxDestroy_v2)

@@ -43,24 +43,25 @@ static CUresult finish(struct launch *launch, CUresult result)
     return result == CUDA_SUCCESS ? finish(&launch, call) : result
 
 #define SHAPE_PARAMETERS \
-    CUfunction kernel, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz, \
-        unsigned shared
+    CUfunction kernel, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, \
+        unsigned bz, unsigned shared
 #define SHAPE kernel, gx, gy, gz, bx, by, bz, shared
 
 #define LAUNCHES(suffix, by_default) \
-    CUresult cuLaunchKernel##suffix(SHAPE_PARAMETERS, CUstream stream, void **arguments, void **extra) \
+    CUresult cuLaunchKernel##suffix(SHAPE_PARAMETERS, CUstream stream, void **values, \
+                                    void **extra) \
     { \
-        GATED(stream, by_default, real.cuLaunchKernel##suffix(SHAPE, stream, arguments, extra)); \
+        GATED(stream, by_default, real.cuLaunchKernel##suffix(SHAPE, stream, values, extra)); \
     } \
-    CUresult cuLaunchCooperativeKernel##suffix(SHAPE_PARAMETERS, CUstream stream, void **arguments) \
+    CUresult cuLaunchCooperativeKernel##suffix(SHAPE_PARAMETERS, CUstream stream, void **values) \
     { \
-        GATED(stream, by_default, real.cuLaunchCooperativeKernel##suffix(SHAPE, stream, arguments)); \
+        GATED(stream, by_default, real.cuLaunchCooperativeKernel##suffix(SHAPE, stream, values)); \
     } \
     CUresult cuLaunchKernelEx##suffix(const CUlaunchConfig *config, CUfunction kernel, \
-                                      void **arguments, void **extra) \
+                                      void **values, void **extra) \
     { \
         CUstream stream = config ? config->hStream : NULL; \
-        GATED(stream, by_default, real.cuLaunchKernelEx##suffix(config, kernel, arguments, extra)); \
+        GATED(stream, by_default, real.cuLaunchKernelEx##suffix(config, kernel, values, extra)); \
     } \
     CUresult cuGraphLaunch##suffix(CUgraphExec graph, CUstream stream) \
     { \
@@ -84,7 +85,8 @@ CUresult cuLaunchGridAsync(CUfunction kernel, int width, int height, CUstream st
     GATED(stream, CU_STREAM_LEGACY, real.cuLaunchGridAsync(kernel, width, height, stream));
 }
 
-CUresult cuLaunchCooperativeKernelMultiDevice(CUDA_LAUNCH_PARAMS *parts, unsigned count, unsigned flags)
+CUresult cuLaunchCooperativeKernelMultiDevice(CUDA_LAUNCH_PARAMS *parts, unsigned count,
+                                              unsigned flags)
 {
     struct launch launches[MAX_CARDS] = {0};
     CUresult result = count <= MAX_CARDS ? CUDA_SUCCESS : CUDA_ERROR_NOT_PERMITTED;

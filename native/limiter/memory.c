@@ -7,7 +7,8 @@ struct holding *reserve_here(enum kind kind, uint64_t bytes)
 {
     CUcontext context;
     CUdevice device;
-    if (real.cuCtxGetCurrent(&context) != CUDA_SUCCESS || real.cuCtxGetDevice(&device) != CUDA_SUCCESS)
+    if (real.cuCtxGetCurrent(&context) != CUDA_SUCCESS ||
+        real.cuCtxGetDevice(&device) != CUDA_SUCCESS)
         return holdings_note(kind);
     return holdings_reserve(kind, card_of_device(device), bytes, context);
 }
@@ -105,8 +106,8 @@ static uint64_t array_bytes(const CUDA_ARRAY3D_DESCRIPTOR *shape, unsigned level
     uint64_t total = 0, element = channel_bytes(shape->Format) * shape->NumChannels;
     for (unsigned level = 0; level == 0 || (level < levels && level < 64); level++) {
         uint64_t plane = times(at_level(shape->Width, level), at_level(shape->Height, level));
-        uint64_t bytes = times(times(plane, at_level(shape->Depth, is_layered ? 0 : level)), element);
-        if (__builtin_add_overflow(total, bytes, &total))
+        uint64_t depth = at_level(shape->Depth, is_layered ? 0 : level);
+        if (__builtin_add_overflow(total, times(times(plane, depth), element), &total))
             return UINT64_MAX;
     }
     return total;
@@ -116,13 +117,16 @@ CUresult cuArrayCreate_v2(CUarray *array, const CUDA_ARRAY_DESCRIPTOR *flat)
 {
     CUDA_ARRAY3D_DESCRIPTOR shape = {0};
     if (flat)
-        shape = (CUDA_ARRAY3D_DESCRIPTOR){flat->Width, flat->Height, 0, flat->Format, flat->NumChannels, 0};
-    ALLOCATE(reserve_here(ARRAY, array_bytes(&shape, 1)), real.cuArrayCreate_v2(array, flat), *array);
+        shape = (CUDA_ARRAY3D_DESCRIPTOR){flat->Width, flat->Height, 0, flat->Format,
+                                          flat->NumChannels, 0};
+    ALLOCATE(reserve_here(ARRAY, array_bytes(&shape, 1)),
+             real.cuArrayCreate_v2(array, flat), *array);
 }
 
 CUresult cuArray3DCreate_v2(CUarray *array, const CUDA_ARRAY3D_DESCRIPTOR *shape)
 {
-    ALLOCATE(reserve_here(ARRAY, array_bytes(shape, 1)), real.cuArray3DCreate_v2(array, shape), *array);
+    ALLOCATE(reserve_here(ARRAY, array_bytes(shape, 1)),
+             real.cuArray3DCreate_v2(array, shape), *array);
 }
 
 CUresult cuMipmappedArrayCreate(CUmipmappedArray *array, const CUDA_ARRAY3D_DESCRIPTOR *shape,
@@ -142,7 +146,7 @@ CUresult cuMipmappedArrayDestroy(CUmipmappedArray array)
     RELEASE(ARRAY, array, real.cuMipmappedArrayDestroy(array));
 }
 
-/* The forms from before CUDA 3.2, with 32-bit sizes and pointers. Refusing them closes the route. */
+/* The forms from before CUDA 3.2, with 32-bit sizes and pointers. Refusal closes the route. */
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 #define REFUSE(name, ...) \
     CUresult name(__VA_ARGS__) \

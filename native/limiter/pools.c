@@ -71,14 +71,15 @@ CUresult cuMemPoolDestroy(CUmemoryPool pool)
 /* A graph's memory is charged from the adding of its node until that of its free. */
 static struct holding *reserve_node(const CUDA_MEM_ALLOC_NODE_PARAMS *node)
 {
-    return node ? reserve_at(POINTER, node->bytesize, node->poolProps.location) : holdings_note(POINTER);
+    return node ? reserve_at(POINTER, node->bytesize, node->poolProps.location)
+                : holdings_note(POINTER);
 }
 
 CUresult cuGraphAddMemAllocNode(CUgraphNode *node, CUgraph graph, const CUgraphNode *after,
                                 size_t count, CUDA_MEM_ALLOC_NODE_PARAMS *allocation)
 {
-    ALLOCATE(reserve_node(allocation), real.cuGraphAddMemAllocNode(node, graph, after, count, allocation),
-             allocation->dptr);
+    ALLOCATE(reserve_node(allocation),
+             real.cuGraphAddMemAllocNode(node, graph, after, count, allocation), allocation->dptr);
 }
 
 CUresult cuGraphAddMemFreeNode(CUgraphNode *node, CUgraph graph, const CUgraphNode *after,
@@ -133,8 +134,8 @@ CUresult cuMemRelease(CUmemGenericAllocationHandle handle)
     return holdings_release(last, result);
 }
 
-CUresult cuMemMap(CUdeviceptr start, size_t bytes, size_t offset, CUmemGenericAllocationHandle handle,
-                  unsigned long long flags)
+CUresult cuMemMap(CUdeviceptr start, size_t bytes, size_t offset,
+                  CUmemGenericAllocationHandle handle, unsigned long long flags)
 {
     struct holding *mapping = holdings_note(MAPPING);
     if (!mapping)

@@ -29,7 +29,7 @@ static int open_in_folder(const char *name, int flags)
     return open(path, flags | O_CLOEXEC);
 }
 
-/* On the host, this library was loaded from the share's folder. Nothing comes from the environment. */
+/* On the host, this library was loaded from the share's folder. No variable is read. */
 static void find_folder(void)
 {
     Dl_info self;
@@ -152,7 +152,8 @@ static uint64_t total(int card)
 static void refund_the_dead(int card)
 {
     for (int number = 0, rows = row_count(); number < rows; number++) {
-        if (number != row && ledger->memory[number][card] && set_lock(F_OFD_SETLK, F_WRLCK, number)) {
+        if (number != row && ledger->memory[number][card] &&
+            set_lock(F_OFD_SETLK, F_WRLCK, number)) {
             clear_row(number);
             set_lock(F_OFD_SETLK, F_UNLCK, number);
         }
@@ -223,7 +224,8 @@ void share_charge_time(int card, int64_t nanoseconds, int64_t at)
     int64_t paid = ledger->paid_until[card], later;
     do
         later = (paid > at - BURST ? paid : at - BURST) + nanoseconds * WHOLE / (limit ? limit : 1);
-    while (!atomic_compare_exchange_weak(&ledger->paid_until[card], &paid, limit < WHOLE ? later : 0));
+    while (!atomic_compare_exchange_weak(&ledger->paid_until[card], &paid,
+                                         limit < WHOLE ? later : 0));
 }
 
 int64_t share_debt(int card, int64_t at)

@@ -2,7 +2,7 @@
  *
  * The monitor measures GPU time by looking, at uneven moments, whether work of ours is unfinished.
  * That is exact on average, whatever the kernels' length and however the program synchronises. It
- * holds the share to its limit by itself, and asks the agent, if there is one, only whose turn it is. */
+ * holds the share to its limit by itself, and asks the agent, if any, only whose turn it is. */
 #ifndef LIMITER_TURNS_H
 #define LIMITER_TURNS_H
 

@@ -42,7 +42,8 @@ static int load_if_replaced(void)
     snprintf(path, sizeof path, "%s/answers", (const char *)stamp.folder);
     is_contained = !(file = fopen(path, "re"));
     if (is_contained) {
-        snprintf(path, sizeof path, "/lib/firmware/nvidia/%s/gsp_sim.bin", (const char *)stamp.version);
+        snprintf(path, sizeof path, "/lib/firmware/nvidia/%s/gsp_sim.bin",
+                 (const char *)stamp.version);
         file = fopen(path, "re");
     }
     size_t capacity = 0;

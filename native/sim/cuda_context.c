@@ -157,7 +157,8 @@ CALL(cuCtxCreate, _v3, 11040,
     return cuCtxCreate_v2(context, flags, ordinal);
 }
 
-CALL(cuCtxCreate, _v4, 12050, (struct context **context, void *options, unsigned flags, int ordinal))
+CALL(cuCtxCreate, _v4, 12050,
+     (struct context **context, void *options, unsigned flags, int ordinal))
 {
     return cuCtxCreate_v2(context, flags, ordinal);
 }

@@ -64,7 +64,8 @@ EXPORT int cuLaunchKernelEx(const struct shape *shape, void *function, void **va
     return launch(function, shape->grid[0], shape->stream);
 }
 
-EXPORT int cuLaunchKernelEx_ptsz(const struct shape *shape, void *function, void **values, void **extra)
+EXPORT int cuLaunchKernelEx_ptsz(const struct shape *shape, void *function, void **values,
+                                 void **extra)
 {
     REQUIRE(shape, INVALID_VALUE);
     return launch(function, shape->grid[0], shape->stream ? shape->stream : PER_THREAD_STREAM);

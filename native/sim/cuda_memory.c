@@ -84,7 +84,8 @@ static u64 element_size(const struct array *array)
 {
     enum { U8 = 1, U16 = 2, S8 = 8, S16 = 9, HALF = 16 };
     unsigned format = array->format;
-    u64 channel = format == U8 || format == S8 ? 1 : format == U16 || format == S16 || format == HALF ? 2 : 4;
+    bool is_short = format == U16 || format == S16 || format == HALF;
+    u64 channel = format == U8 || format == S8 ? 1 : is_short ? 2 : 4;
     return channel * array->channels;
 }
 

@@ -19,7 +19,8 @@ void forget_mappings(void)
 static struct mapping **find(u64 address, u64 size)
 {
     struct mapping **link = &mappings;
-    while (*link && ((*link)->address >= address + size || (*link)->address + (*link)->size <= address))
+    while (*link &&
+           ((*link)->address >= address + size || (*link)->address + (*link)->size <= address))
         link = &(*link)->next;
     return link;
 }
@@ -30,7 +31,8 @@ CALL(cuMemGetAllocationGranularity, , 10020, (size_t *size, const void *properti
     return check_initialised();
 }
 
-CALL(cuMemCreate, , 10020, (u64 *handle, size_t size, const struct properties *properties, u64 flags))
+CALL(cuMemCreate, , 10020,
+     (u64 *handle, size_t size, const struct properties *properties, u64 flags))
 {
     struct device *device;
     REQUIRE(properties && size % GRANULE == 0, INVALID_VALUE);
@@ -45,7 +47,8 @@ CALL(cuMemRelease, , 10020, (u64 handle))
     return release(PHYSICAL, handle);
 }
 
-CALL(cuMemAddressReserve, , 10020, (u64 *address, size_t size, size_t alignment, u64 hint, u64 flags))
+CALL(cuMemAddressReserve, , 10020,
+     (u64 *address, size_t size, size_t alignment, u64 hint, u64 flags))
 {
     static u64 unreserved = 1ull << 62; /* above every block */
     TRY(check_initialised());

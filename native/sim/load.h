@@ -18,7 +18,7 @@ struct place {
     _Atomic u64 memory;
 };
 
-/* One process on one place. It locks the file's byte at this entry's index for as long as it lives. */
+/* One process on one place. It locks the file's byte at this entry's index while it lives. */
 struct user {
     _Alignas(64) _Atomic u64 memory;
     atomic_uint place, contexts;

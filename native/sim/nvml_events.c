@@ -62,12 +62,14 @@ static int next_event(struct event_set *set, struct event *event)
     char line[64];
     unsigned index, xid;
     clearerr(set->file);
-    for (long start = ftell(set->file); fgets(line, sizeof line, set->file); start = ftell(set->file)) {
+    for (long start = ftell(set->file); fgets(line, sizeof line, set->file);
+         start = ftell(set->file)) {
         if (feof(set->file)) { /* the line is still being written */
             fseek(set->file, start, SEEK_SET);
             break;
         }
-        if (sscanf(line, "%u %u", &index, &xid) == 2 && index < MOST_GPUS && set->registered[index]) {
+        if (sscanf(line, "%u %u", &index, &xid) == 2 && index < MOST_GPUS &&
+            set->registered[index]) {
             *event = (struct event){DEVICE(index), XID_EVENT, xid, ~0u, ~0u};
             return OK;
         }

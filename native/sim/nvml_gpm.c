@@ -48,7 +48,8 @@ API nvmlGpmMetricsGet(struct request *request)
     for (unsigned i = 0; i < request->count; i++) {
         struct metric *metric = &request->metrics[i];
         unsigned value = 0;
-        metric->code = (unsigned)device_unsigned(*request->later, with("GpmMetric", metric->id), &value);
+        metric->code =
+            (unsigned)device_unsigned(*request->later, with("GpmMetric", metric->id), &value);
         metric->value = value;
     }
     return OK;

@@ -52,7 +52,8 @@ unsigned program_utilization(device_t device)
         *last = (struct reading){time, worked, ahead ? 100 : 0};
     u64 period = time - last->time;
     if (period >= SHORTEST_PERIOD)
-        *last = (struct reading){time, worked, (less(worked, last->worked) * 100 + period / 2) / period};
+        *last = (struct reading){time, worked,
+                                 (less(worked, last->worked) * 100 + period / 2) / period};
     unsigned percent = (unsigned)last->percent;
     pthread_mutex_unlock(&lock);
 
