@@ -1,10 +1,28 @@
-/* Hooks for the end of a context, which takes its memory and its events with it. */
+/* Hooks for contexts. The end of one takes its memory and its events with it. */
+#include <pthread.h>
+
 #include "holdings.h"
 #include "lanes.h"
 
 enum { MAX_DEVICES = 64 };
 
+/* A new context may get the handle of one that is ending. So none starts until that is forgotten,
+ * or it would lose its charges and inherit dead events. */
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static _Atomic(CUcontext) primaries[MAX_DEVICES];
+
+#define LOCKED(call) \
+    ({ \
+        pthread_mutex_lock(&lock); \
+        CUresult answer = call; \
+        pthread_mutex_unlock(&lock); \
+        answer; \
+    })
+
+void contexts_forget_after_fork(void)
+{
+    lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+}
 
 struct ending {
     CUcontext context;
@@ -29,10 +47,32 @@ static CUresult end(void *argument, bool *has_ended)
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device)
 {
-    CUresult result = real.cuDevicePrimaryCtxRetain(context, device);
+    CUresult result = LOCKED(real.cuDevicePrimaryCtxRetain(context, device));
     if (result == CUDA_SUCCESS && device >= 0 && device < MAX_DEVICES)
         primaries[device] = *context;
     return result;
+}
+
+CUresult cuCtxCreate(CUcontext *context, unsigned flags, CUdevice device)
+{
+    return LOCKED(real.cuCtxCreate(context, flags, device));
+}
+
+CUresult cuCtxCreate_v2(CUcontext *context, unsigned flags, CUdevice device)
+{
+    return LOCKED(real.cuCtxCreate_v2(context, flags, device));
+}
+
+CUresult cuCtxCreate_v3(CUcontext *context, CUexecAffinityParam *affinities, int count,
+                        unsigned flags, CUdevice device)
+{
+    return LOCKED(real.cuCtxCreate_v3(context, affinities, count, flags, device));
+}
+
+CUresult cuCtxCreate_v4(CUcontext *context, CUctxCreateParams *options, unsigned flags,
+                        CUdevice device)
+{
+    return LOCKED(real.cuCtxCreate_v4(context, options, flags, device));
 }
 
 #define END_PRIMARY(name) \
@@ -40,7 +80,7 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device)
     { \
         CUcontext context = device >= 0 && device < MAX_DEVICES ? primaries[device] : NULL; \
         struct ending ending = {.context = context, .release = real.name, .device = device}; \
-        return lanes_end_context(context, end, &ending); \
+        return LOCKED(lanes_end_context(context, end, &ending)); \
     }
 END_PRIMARY(cuDevicePrimaryCtxRelease)
 END_PRIMARY(cuDevicePrimaryCtxRelease_v2)
@@ -51,7 +91,7 @@ END_PRIMARY(cuDevicePrimaryCtxReset_v2)
     CUresult name(CUcontext context) \
     { \
         struct ending ending = {.context = context, .destroy = real.name}; \
-        return lanes_end_context(context, end, &ending); \
+        return LOCKED(lanes_end_context(context, end, &ending)); \
     }
 END(cuCtxDestroy)
 END(cuCtxDestroy_v2)

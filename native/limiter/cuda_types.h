@@ -11,6 +11,7 @@ typedef uint64_t cuuint64_t;
 typedef unsigned long long CUdeviceptr, CUmemGenericAllocationHandle;
 typedef void *CUcontext, *CUstream, *CUevent, *CUfunction, *CUarray, *CUmipmappedArray;
 typedef void *CUmemoryPool, *CUgraph, *CUgraphNode, *CUgraphExec;
+typedef void CUexecAffinityParam, CUctxCreateParams;
 typedef void CUgraphEdgeData, CUdeviceptr_v1, CUDA_ARRAY_DESCRIPTOR_v1, CUDA_ARRAY3D_DESCRIPTOR_v1;
 
 enum {

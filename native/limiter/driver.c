@@ -21,6 +21,7 @@ static CUresult missing(void)
 static void forget_after_fork(void)
 {
     share_forget_after_fork();
+    contexts_forget_after_fork();
     holdings_forget_after_fork();
     turns_forget_after_fork();
 }

@@ -19,5 +19,6 @@ extern struct driver {
 
 /* The share's number for a device, or NO_CARD. */
 int card_of_device(CUdevice device);
+void contexts_forget_after_fork(void);
 
 #endif
