@@ -129,7 +129,8 @@ void lane_wait_for_room(struct lane *lane)
 
 void lane_record(struct lane *lane, CUstream stream)
 {
-    real.cuEventRecord(lane->events[lane->current], stream);
+    unsigned current = lane->current; /* as an index, GCC would read it without atomicity */
+    real.cuEventRecord(lane->events[current], stream);
     lane->launches++;
 }
 

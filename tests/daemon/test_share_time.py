@@ -6,6 +6,7 @@ import socket
 import struct
 import subprocess
 import sys
+import time
 from contextlib import ExitStack
 
 import pytest
@@ -103,6 +104,16 @@ def test_a_lowered_limit_holds_with_the_agent_stopped_or_dead_and_the_job_rejoin
     node.restart(signal.SIGKILL)
     with Client(node, "a") as rival:
         until(lambda: rival.ask() == "contended")  # only a job that has rejoined can contend
+
+
+def test_a_raised_limit_shortens_the_wait_that_the_old_one_had_imposed(node, start):
+    job = start("a", request=0.001)
+    node.admin.put("/v1/shares/a", {"request": 0.001, "limit": 0.001}, If_Match=1)
+    with (node.layout.shares / "a/state/ledger").open("r+b") as ledger:
+        ledger.seek(32)
+        ledger.write(struct.pack("=q", time.monotonic_ns() + 100 * 10**9))  # after 0.1 s of work
+    node.admin.put("/v1/shares/a", {"request": 0.001, "limit": 0.9}, If_Match=2)
+    job.fraction_while_using(0.05)
 
 
 class Client(socket.socket):

@@ -108,7 +108,7 @@ def test_sick_cordoned_and_split_cards_are_not_granted_but_a_mig_device_can_be_p
     assert refusal["gpus"] == {"0": "is in MIG mode", "1": "is cordoned (fan)"}
 
     share = agent.admin.put("/v1/shares/a", {"request": 0.5, "gpu": "0:1"}).json
-    device = agent.restart().gpus()[0]["mig_devices"][1]
+    device = agent.gpus()[0]["mig_devices"][1]
     assert (share["status"]["gpus"], share["spec"]["memory"]) == ([device["uuid"]], 9856 * MIB // 2)
     assert (device["free"]["request"], agent.read("/v1/shares/a")["status"]["phase"]) == (
         0.5,
@@ -120,6 +120,7 @@ def test_sick_cordoned_and_split_cards_are_not_granted_but_a_mig_device_can_be_p
     assert agent.admin.put("/v1/shares/b", {"request": 0.1, "gpu": "0:0"}).json["gpus"] == {
         "0:0": "is failed"
     }
+    assert agent.restart().read("/v1/shares/a")["status"]["phase"] == "ready"
     faults.partition(agent.sim, 0, [])
     until(lambda: "share_without_gpu" in agent.conditions())
     assert agent.read("/v1/shares/a")["status"]["phase"] == "failed"

@@ -91,9 +91,9 @@ class Delivery:
             before = self.conditions()
             wanted = dict(records)
             if volume and enforces and volume != self._tested:
-                gpus = (uuid for r in wanted.values() if not r.is_whole for uuid in r.gpus)
-                if gpu := next(filter(can_test_on, gpus), None):
-                    await in_thread(self._test, volume, gpu)
+                gpus = [uuid for r in wanted.values() if not r.is_whole for uuid in r.gpus]
+                if gpus:
+                    await in_thread(self._test, volume, next(filter(can_test_on, gpus), None))
             if not enforces:
                 self._limiter = self._tested = self._test_failure = None
             is_known = not enforces or volume == self._tested
@@ -117,10 +117,14 @@ class Delivery:
             last and last.record is record and last.volume is volume and last.limiter is expected
         )
 
-    def _test(self, volume: Assembled, gpu: str) -> None:
+    def _test(self, volume: Assembled, gpu: str | None) -> None:
+        """Blocks. With no card to run on, only an earlier pass can settle it."""
         try:
             found = limiter.install(self._layout.limiter, volume, self._layout.turns)
-            found.test(gpu, self._layout.shares / ".self-test")
+            if not found.pass_mark.exists():
+                if gpu is None:
+                    return
+                found.test(gpu, self._layout.shares / ".self-test")
         except (Error, OSError) as error:
             self._limiter, self._test_failure = None, explain(error)
         else:

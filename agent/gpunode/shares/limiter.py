@@ -45,10 +45,12 @@ class Limiter:
         folder deleted or closed would go on along the library path to the plain driver."""
         return self.folder / f"backstop-{self.volume.version}"
 
+    @property
+    def pass_mark(self) -> Path:
+        return self.folder / f"passed-{self.volume.version}"
+
     def test(self, gpu: str, scratch: Path) -> None:
         """Raises Unavailable unless a program on that GPU is limited. A pass is remembered."""
-        if (passed := self.folder / f"passed-{self.volume.version}").exists():
-            return
         terms = Terms(request=0, limit=WHOLE, memory=_TEST_MEMORY)
         record = ShareRecord(
             id="self-test",
@@ -69,7 +71,7 @@ class Limiter:
             programs.run(sys.executable, *arguments, deadline=30, env=env)
         finally:
             folder.retire()
-        passed.touch()
+        self.pass_mark.touch()
 
 
 def install(run_folder: Path, volume: Assembled, turns: Path) -> Limiter:

@@ -8,6 +8,7 @@ import fcntl
 import os
 import shutil
 import struct
+import time
 import uuid
 from collections.abc import Mapping
 from contextlib import suppress
@@ -21,6 +22,7 @@ from gpunode.shares.record import ShareRecord
 _LIMITS = struct.Struct(f"=IIQI4x64s32s{MAX_CARDS * 16}s")
 _HEADER = struct.Struct(f"=4Q{MAX_CARDS * 8}x")
 _ROW = struct.Struct(f"={MAX_CARDS}Q")
+_DEBTS, _DEBTS_AT = struct.Struct(f"={MAX_CARDS}q"), _HEADER.size - MAX_CARDS * 8
 _MAX_ROWS = 1024
 _LOCK = struct.Struct("hhqqi4x")  # struct flock
 
@@ -44,13 +46,15 @@ class ShareFolder:
         self._limits = self.state / "limits"
 
     def provide(self, record: ShareRecord, links: Mapping[str, Path]) -> None:
+        old_limit = record.terms.limit
         with suppress(OSError, struct.error):
-            if _LIMITS.unpack(self._limits.read_bytes())[5] != record.token.encode():
+            _, old_limit, _, _, _, token, _ = _LIMITS.unpack(self._limits.read_bytes())
+            if token != record.token.encode():
                 self.retire()  # an earlier share of the same id
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         _admit(self.path, record.terms.uid)
         self.state.mkdir(exist_ok=True)
-        self._provide_ledger()
+        self._provide_ledger(old_limit, record.terms.limit)
         for name, target in links.items():
             replace_link(self.state / name, str(target))
         uuids = b"".join(uuid.UUID(name.partition("-")[2]).bytes for name in record.gpus)
@@ -80,16 +84,17 @@ class ShareFolder:
             gpu / 1e9, throttled / 1e9, min(refusals, 2**53), len(live), min(memory, 2**53)
         )
 
-    def _provide_ledger(self) -> None:
+    def _provide_ledger(self, old_limit: int, limit: int) -> None:
         descriptor = os.open(self.ledger, os.O_RDWR | os.O_CREAT, 0o600)
         try:
             os.fchmod(descriptor, 0o666)
             size = _HEADER.size + _MAX_ROWS * _ROW.size
             if os.fstat(descriptor).st_size != size:
                 os.ftruncate(descriptor, size)
-            # Debts are on a clock that a reboot restarts.
-            if not _is_locked(descriptor, 0, _MAX_ROWS):
-                os.pwrite(descriptor, bytes(MAX_CARDS * 8), 4 * 8)
+            if limit != old_limit:
+                _rescale_debts(descriptor, old_limit, limit)
+            elif not _is_locked(descriptor, 0, _MAX_ROWS):  # a reboot restarts the debts' clock
+                os.pwrite(descriptor, bytes(_DEBTS.size), _DEBTS_AT)
         finally:
             os.close(descriptor)
 
@@ -100,6 +105,15 @@ class ShareFolder:
             os.pwrite(descriptor, content, 0)
         finally:
             os.close(descriptor)
+
+
+def _rescale_debts(descriptor: int, old_limit: int, limit: int) -> None:
+    """A debt is a time to wait, so at twice the limit it is half as long."""
+    now = time.monotonic_ns()
+    with suppress(struct.error):  # a client has cut the file short, or written nonsense
+        paid_until = _DEBTS.unpack(os.pread(descriptor, _DEBTS.size, _DEBTS_AT))
+        rescaled = (now + max(at - now, 0) * old_limit // limit for at in paid_until)
+        os.pwrite(descriptor, _DEBTS.pack(*rescaled), _DEBTS_AT)
 
 
 def _is_locked(descriptor: int, start: int, length: int) -> bool:
@@ -122,7 +136,4 @@ def _admit(folder: Path, uid: int | None) -> None:
         (others, 0, nobody),
     ]
     acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHI", *entry) for entry in entries)
-    try:
-        os.setxattr(folder, "system.posix_acl_access", acl)
-    except OSError:
-        folder.chmod(0o711)  # a filesystem without ACLs
+    os.setxattr(folder, "system.posix_acl_access", acl)
