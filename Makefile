@@ -42,9 +42,10 @@ bench: setup ## Measure every figure in docs/benchmarks.md; needs root
 	tests/system/install-packages
 	$(BIN)/python -m tests.bench $(ARGS)
 
-lint: setup $(VENV)/.lint ## ruff, strict mypy, import-linter, and C with warnings as errors
+lint: setup $(VENV)/.lint ## ruff, clang-format, strict mypy, import-linter, C warnings as errors
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	$(BIN)/clang-format --dry-run --Werror $$(find native tests -name '*.[ch]')
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(MAKE) -s -B -C native WERROR=-Werror OUT=../build/lint

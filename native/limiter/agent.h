@@ -7,12 +7,12 @@
 enum word {
     /* To the agent, after the share's token. */
     WANT = 1,
-    DRAINING,       /* the turn is over, but a kernel of ours is still running */
-    DONE,           /* with the GPU time used since the card became CONTENDED */
+    DRAINING, /* the turn is over, but a kernel of ours is still running */
+    DONE,     /* with the GPU time used since the card became CONTENDED */
     DONE_AND_WANT,
     /* From the agent. */
-    PRESENT,        /* in answer to the token, and now and then to those who wait */
-    GRANT,          /* for as long as nobody else wants the card */
+    PRESENT, /* in answer to the token, and now and then to those who wait */
+    GRANT,   /* for as long as nobody else wants the card */
     CONTENDED,
 };
 

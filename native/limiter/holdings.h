@@ -10,11 +10,11 @@ struct holding {
     struct holding *next;
     enum kind kind;
     uint64_t key;
-    int card;           /* NO_CARD: nothing is charged */
+    int card; /* NO_CARD: nothing is charged */
     uint64_t bytes;
-    CUcontext context;  /* the one whose end frees it, if any */
-    unsigned users;     /* of a HANDLE: its references and mappings */
-    uint64_t handle;    /* of a MAPPING */
+    CUcontext context;       /* the one whose end frees it, if any */
+    unsigned users;          /* of a HANDLE: its references and mappings */
+    uint64_t handle;         /* of a MAPPING */
     struct holding *last_of; /* while a MAPPING ends: the HANDLE that ends with it */
 };
 

@@ -43,7 +43,8 @@ static struct lane *find_lane(struct context *context, uintptr_t stream)
     for (int i = 0; i < count; i++)
         if (context->lanes[i].stream == stream)
             return &context->lanes[i];
-    return count == MAX_LANES ? &context->lanes[(stream * 0x9e3779b97f4a7c15u >> 32) % MAX_LANES] : NULL;
+    return count == MAX_LANES ? &context->lanes[(stream * 0x9e3779b97f4a7c15u >> 32) % MAX_LANES]
+                              : NULL;
 }
 
 static CUresult add_lane(struct context *context, uintptr_t stream)
@@ -104,7 +105,8 @@ static bool wait_for(CUevent event, int64_t start)
     return waited < LONGEST_WAIT;
 }
 
-/* Two threads on one stream may race here. The worst that follows is a batch of the wrong length. */
+/* Two threads on one stream may race here. The worst that follows is a batch of the wrong length.
+ */
 void lane_wait_for_room(struct lane *lane)
 {
     unsigned left = atomic_load_explicit(&lane->left, memory_order_relaxed);
@@ -151,7 +153,8 @@ bool lanes_are_busy(int card)
     bool busy = false;
     pthread_mutex_lock(&lock);
     set_capture_mode(CU_STREAM_CAPTURE_MODE_RELAXED);
-    for (struct context *context = contexts; context < contexts + context_count && !busy; context++) {
+    for (struct context *context = contexts; context < contexts + context_count && !busy;
+         context++) {
         CUcontext handle = context->handle;
         if (!context->lane_count || context->lanes[0].card != card ||
             real.cuCtxPushCurrent_v2(handle) != CUDA_SUCCESS)

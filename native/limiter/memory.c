@@ -117,16 +117,16 @@ CUresult cuArrayCreate_v2(CUarray *array, const CUDA_ARRAY_DESCRIPTOR *flat)
 {
     CUDA_ARRAY3D_DESCRIPTOR shape = {0};
     if (flat)
-        shape = (CUDA_ARRAY3D_DESCRIPTOR){flat->Width, flat->Height, 0, flat->Format,
-                                          flat->NumChannels, 0};
-    ALLOCATE(reserve_here(ARRAY, array_bytes(&shape, 1)),
-             real.cuArrayCreate_v2(array, flat), *array);
+        shape = (CUDA_ARRAY3D_DESCRIPTOR){flat->Width,  flat->Height,      0,
+                                          flat->Format, flat->NumChannels, 0};
+    ALLOCATE(reserve_here(ARRAY, array_bytes(&shape, 1)), real.cuArrayCreate_v2(array, flat),
+             *array);
 }
 
 CUresult cuArray3DCreate_v2(CUarray *array, const CUDA_ARRAY3D_DESCRIPTOR *shape)
 {
-    ALLOCATE(reserve_here(ARRAY, array_bytes(shape, 1)),
-             real.cuArray3DCreate_v2(array, shape), *array);
+    ALLOCATE(reserve_here(ARRAY, array_bytes(shape, 1)), real.cuArray3DCreate_v2(array, shape),
+             *array);
 }
 
 CUresult cuMipmappedArrayCreate(CUmipmappedArray *array, const CUDA_ARRAY3D_DESCRIPTOR *shape,

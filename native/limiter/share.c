@@ -90,7 +90,8 @@ static void take_row(void)
             continue;
         clear_row(number);
         uint64_t rows = ledger->rows, needed = (uint64_t)number + 1;
-        while (rows < needed && !atomic_compare_exchange_weak(&ledger->rows, &rows, needed)) {}
+        while (rows < needed && !atomic_compare_exchange_weak(&ledger->rows, &rows, needed)) {
+        }
         row = number;
     }
 }
@@ -224,8 +225,8 @@ void share_charge_time(int card, int64_t nanoseconds, int64_t at)
     int64_t paid = ledger->paid_until[card], later;
     do
         later = (paid > at - BURST ? paid : at - BURST) + nanoseconds * WHOLE / (limit ? limit : 1);
-    while (!atomic_compare_exchange_weak(&ledger->paid_until[card], &paid,
-                                         limit < WHOLE ? later : 0));
+    while (
+        !atomic_compare_exchange_weak(&ledger->paid_until[card], &paid, limit < WHOLE ? later : 0));
 }
 
 int64_t share_debt(int card, int64_t at)

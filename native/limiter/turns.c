@@ -12,12 +12,12 @@
 #include "lanes.h"
 #include "share.h"
 
-#define SLICE (30 * MILLISECONDS)          /* of a contended card; the agent counts on it too */
-#define IDLE (1500 * MICROSECONDS)         /* after this, a contended card is given up early */
-#define DORMANT (100 * MILLISECONDS)       /* after this, the monitor stops looking */
-#define OVERDRAFT (20 * MILLISECONDS)      /* how far ahead of its limit a turn may run */
-#define REMINDER (40 * MILLISECONDS)       /* between DRAINING messages */
-#define STUCK (2000 * MILLISECONDS)        /* queued work may be waiting for a launch at the gate */
+#define SLICE (30 * MILLISECONDS)     /* of a contended card; the agent counts on it too */
+#define IDLE (1500 * MICROSECONDS)    /* after this, a contended card is given up early */
+#define DORMANT (100 * MILLISECONDS)  /* after this, the monitor stops looking */
+#define OVERDRAFT (20 * MILLISECONDS) /* how far ahead of its limit a turn may run */
+#define REMINDER (40 * MILLISECONDS)  /* between DRAINING messages */
+#define STUCK (2000 * MILLISECONDS)   /* queued work may be waiting for a launch at the gate */
 #define AGENT_SILENCE (1000 * MILLISECONDS)
 #define RECONNECT (500 * MILLISECONDS)
 #define NEVER INT64_MAX
@@ -52,7 +52,8 @@ static void drop_agent(int64_t at)
 
 static void tell(int number, enum word word, int64_t nanoseconds, int64_t at)
 {
-    if (is_agent_present && !agent_send(agent, (struct message){word, (uint32_t)number, nanoseconds}))
+    if (is_agent_present &&
+        !agent_send(agent, (struct message){word, (uint32_t)number, nanoseconds}))
         drop_agent(at);
 }
 
@@ -114,7 +115,8 @@ static bool look(int number, int64_t at)
 /* Uneven, so that no program's rhythm can hide between two looks. */
 static int64_t pause_between_looks(int64_t at)
 {
-    return 300 * MICROSECONDS + (int64_t)((uint64_t)at * 0x9e3779b97f4a7c15u >> 32) % (800 * MICROSECONDS);
+    return 300 * MICROSECONDS +
+           (int64_t)((uint64_t)at * 0x9e3779b97f4a7c15u >> 32) % (800 * MICROSECONDS);
 }
 
 /* Each of these returns how soon the card needs the monitor again. */
@@ -146,7 +148,8 @@ static int64_t tend_holding(int number, int64_t at)
 static int64_t tend_ending(int number, int64_t at)
 {
     struct card *card = &cards[number];
-    /* In case the work is STUCK, waiters get through at doubling intervals. Slow work still ends. */
+    /* In case the work is STUCK, waiters get through at doubling intervals. Slow work still ends.
+     */
     card->is_open = card->waiters && at - card->ended_at > card->patience;
     if (card->is_open) {
         card->has_relented = true;

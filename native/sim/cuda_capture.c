@@ -95,7 +95,7 @@ CALL(cuThreadExchangeStreamCaptureMode, , 10010, (int *mode))
     return OK;
 }
 
-STREAM_CALL(cuStreamBeginCapture, _v2, 10010, (struct stream *stream, int mode), (stream, mode))
+STREAM_CALL(cuStreamBeginCapture, _v2, 10010, (struct stream * stream, int mode), (stream, mode))
 {
     TRY(find_stream(&stream));
     REQUIRE(mode >= GLOBAL && mode <= RELAXED, INVALID_VALUE);
@@ -109,14 +109,15 @@ STREAM_CALL(cuStreamBeginCapture, _v2, 10010, (struct stream *stream, int mode),
         cuGraphDestroy(graph);
         return ERROR_OUT_OF_MEMORY;
     }
-    *capture = (struct capture){captures, stream->context, graph, pthread_self(), mode,
-                                .is_blocking = !stream->is_non_blocking};
+    *capture = (struct capture){captures, stream->context,
+                                graph,    pthread_self(),
+                                mode,     .is_blocking = !stream->is_non_blocking};
     stream->capture = captures = capture;
     capture_count++;
     return OK;
 }
 
-STREAM_CALL(cuStreamEndCapture, , 10000, (struct stream *stream, struct graph **graph),
+STREAM_CALL(cuStreamEndCapture, , 10000, (struct stream * stream, struct graph **graph),
             (stream, graph))
 {
     TRY(find_stream(&stream));
@@ -139,7 +140,7 @@ STREAM_CALL(cuStreamEndCapture, , 10000, (struct stream *stream, struct graph **
     return code;
 }
 
-STREAM_CALL(cuStreamIsCapturing, , 10000, (struct stream *stream, int *status), (stream, status))
+STREAM_CALL(cuStreamIsCapturing, , 10000, (struct stream * stream, int *status), (stream, status))
 {
     TRY(find_stream(&stream));
     *status = NOT_CAPTURING;

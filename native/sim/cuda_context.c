@@ -58,7 +58,7 @@ static void deactivate(struct context *context)
         context->device = NULL;
 }
 
-CALL(cuDevicePrimaryCtxRetain, , 7000, (struct context **context, int ordinal))
+CALL(cuDevicePrimaryCtxRetain, , 7000, (struct context * *context, int ordinal))
 {
     struct device *device;
     TRY(find_device(ordinal, &device));
@@ -108,7 +108,7 @@ CALL(cuDevicePrimaryCtxGetState, , 7000, (int ordinal, unsigned *flags, int *is_
     return OK;
 }
 
-CALL(cuCtxPushCurrent, _v2, 4000, (struct context *context))
+CALL(cuCtxPushCurrent, _v2, 4000, (struct context * context))
 {
     TRY(check_initialised());
     REQUIRE(context, INVALID_CONTEXT);
@@ -117,7 +117,7 @@ CALL(cuCtxPushCurrent, _v2, 4000, (struct context *context))
     return OK;
 }
 
-CALL(cuCtxPopCurrent, _v2, 4000, (struct context **context))
+CALL(cuCtxPopCurrent, _v2, 4000, (struct context * *context))
 {
     TRY(check_initialised());
     REQUIRE(depth, INVALID_CONTEXT);
@@ -127,20 +127,20 @@ CALL(cuCtxPopCurrent, _v2, 4000, (struct context **context))
     return OK;
 }
 
-CALL(cuCtxSetCurrent, , 4000, (struct context *context))
+CALL(cuCtxSetCurrent, , 4000, (struct context * context))
 {
     TRY(check_initialised());
     depth -= depth > 0;
     return context ? cuCtxPushCurrent_v2(context) : OK;
 }
 
-CALL(cuCtxGetCurrent, , 4000, (struct context **context))
+CALL(cuCtxGetCurrent, , 4000, (struct context * *context))
 {
     *context = stack[depth];
     return check_initialised();
 }
 
-CALL(cuCtxCreate, _v2, 3020, (struct context **context, unsigned flags, int ordinal))
+CALL(cuCtxCreate, _v2, 3020, (struct context * *context, unsigned flags, int ordinal))
 {
     struct device *device;
     TRY(find_device(ordinal, &device));
@@ -152,18 +152,18 @@ CALL(cuCtxCreate, _v2, 3020, (struct context **context, unsigned flags, int ordi
 }
 
 CALL(cuCtxCreate, _v3, 11040,
-     (struct context **context, void *affinities, int count, unsigned flags, int ordinal))
+     (struct context * *context, void *affinities, int count, unsigned flags, int ordinal))
 {
     return cuCtxCreate_v2(context, flags, ordinal);
 }
 
 CALL(cuCtxCreate, _v4, 12050,
-     (struct context **context, void *options, unsigned flags, int ordinal))
+     (struct context * *context, void *options, unsigned flags, int ordinal))
 {
     return cuCtxCreate_v2(context, flags, ordinal);
 }
 
-CALL(cuCtxDestroy, _v2, 4000, (struct context *context))
+CALL(cuCtxDestroy, _v2, 4000, (struct context * context))
 {
     TRY(check_active(context));
     deactivate(context);
@@ -184,7 +184,7 @@ CALL(cuCtxGetDevice, , 2000, (int *ordinal))
     return cuCtxGetDevice_v2(ordinal, NULL);
 }
 
-CALL(cuCtxSynchronize, _v2, 13000, (struct context *context))
+CALL(cuCtxSynchronize, _v2, 13000, (struct context * context))
 {
     context = context ? context : stack[depth];
     TRY(check_active(context));

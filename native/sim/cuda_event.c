@@ -12,7 +12,7 @@ struct event {
     _Atomic u64 time;
 };
 
-CALL(cuEventCreate, , 2000, (struct event **event, unsigned flags))
+CALL(cuEventCreate, , 2000, (struct event * *event, unsigned flags))
 {
     struct context *context;
     TRY(current_context(&context));
@@ -21,14 +21,14 @@ CALL(cuEventCreate, , 2000, (struct event **event, unsigned flags))
     return OK;
 }
 
-CALL(cuEventDestroy, _v2, 4000, (struct event *event))
+CALL(cuEventDestroy, _v2, 4000, (struct event * event))
 {
     REQUIRE(event, INVALID_HANDLE);
     free(event);
     return OK;
 }
 
-STREAM_CALL(cuEventRecord, , 2000, (struct event *event, struct stream *stream), (event, stream))
+STREAM_CALL(cuEventRecord, , 2000, (struct event * event, struct stream *stream), (event, stream))
 {
     TRY(find_stream(&stream));
     REQUIRE(event && event->context == stream->context, INVALID_HANDLE);
@@ -45,7 +45,7 @@ static int find_time(const struct event *event, u64 *time)
     return (*time = event->time) == CAPTURED ? ERROR_CAPTURED_EVENT : OK;
 }
 
-CALL(cuEventQuery, , 2000, (struct event *event))
+CALL(cuEventQuery, , 2000, (struct event * event))
 {
     u64 time;
     TRY(find_time(event, &time));
@@ -53,7 +53,7 @@ CALL(cuEventQuery, , 2000, (struct event *event))
     return time <= now() ? OK : ERROR_NOT_READY;
 }
 
-CALL(cuEventSynchronize, , 2000, (struct event *event))
+CALL(cuEventSynchronize, , 2000, (struct event * event))
 {
     u64 time;
     TRY(find_time(event, &time));

@@ -39,12 +39,12 @@ struct node {
     };
 };
 
-CALL(cuGraphCreate, , 10000, (struct graph **graph, unsigned flags))
+CALL(cuGraphCreate, , 10000, (struct graph * *graph, unsigned flags))
 {
     return (*graph = calloc(1, sizeof **graph)) ? OK : ERROR_OUT_OF_MEMORY;
 }
 
-CALL(cuGraphDestroy, , 10000, (struct graph *graph))
+CALL(cuGraphDestroy, , 10000, (struct graph * graph))
 {
     REQUIRE(graph, INVALID_VALUE);
     free(graph->steps);
@@ -118,7 +118,7 @@ CALL(cuGraphAddNode, _v2, 12030,
     return cuGraphAddNode(handle, graph, after, count, node);
 }
 
-CALL(cuGraphInstantiateWithFlags, , 11040, (struct graph **copy, struct graph *graph, u64 flags))
+CALL(cuGraphInstantiateWithFlags, , 11040, (struct graph * *copy, struct graph *graph, u64 flags))
 {
     REQUIRE(graph, INVALID_VALUE);
     TRY(cuGraphCreate(copy, 0));
@@ -131,12 +131,12 @@ CALL(cuGraphInstantiateWithFlags, , 11040, (struct graph **copy, struct graph *g
     return code;
 }
 
-CALL(cuGraphExecDestroy, , 10000, (struct graph *graph))
+CALL(cuGraphExecDestroy, , 10000, (struct graph * graph))
 {
     return cuGraphDestroy(graph);
 }
 
-STREAM_CALL(cuGraphLaunch, , 10000, (struct graph *graph, struct stream *stream), (graph, stream))
+STREAM_CALL(cuGraphLaunch, , 10000, (struct graph * graph, struct stream *stream), (graph, stream))
 {
     REQUIRE(graph, INVALID_VALUE);
     TRY(find_stream(&stream));

@@ -79,7 +79,7 @@ struct device_launch {
 };
 
 CALL(cuLaunchCooperativeKernelMultiDevice, , 9000,
-     (struct device_launch *launches, unsigned count, unsigned flags))
+     (struct device_launch * launches, unsigned count, unsigned flags))
 {
     for (struct device_launch *one = launches; one < launches + count; one++)
         TRY(launch(one->function, one->shape.grid[0], one->shape.stream));

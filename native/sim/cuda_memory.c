@@ -19,18 +19,18 @@ static u64 times(u64 one, u64 other)
     return __builtin_mul_overflow(one, other, &product) ? ~0ull : product;
 }
 
-CALL(cuMemAlloc, _v2, 3020, (u64 *address, size_t size))
+CALL(cuMemAlloc, _v2, 3020, (u64 * address, size_t size))
 {
     return allocate_here(LINEAR, size, address);
 }
 
-CALL(cuMemAllocManaged, , 6000, (u64 *address, size_t size, unsigned flags))
+CALL(cuMemAllocManaged, , 6000, (u64 * address, size_t size, unsigned flags))
 {
     return allocate_here(LINEAR, size, address);
 }
 
 CALL(cuMemAllocPitch, _v2, 3020,
-     (u64 *address, size_t *pitch, size_t width, size_t height, unsigned element_size))
+     (u64 * address, size_t *pitch, size_t width, size_t height, unsigned element_size))
 {
     *pitch = (width + 511) / 512 * 512;
     return allocate_here(LINEAR, times(*pitch, height), address);
@@ -89,7 +89,7 @@ static u64 element_size(const struct array *array)
     return channel * array->channels;
 }
 
-CALL(cuMipmappedArrayCreate, , 5000, (u64 *handle, const struct array *array, unsigned levels))
+CALL(cuMipmappedArrayCreate, , 5000, (u64 * handle, const struct array *array, unsigned levels))
 {
     enum { LAYERED_OR_CUBE = 1 | 4 }; /* then the depth counts layers, which every level has */
     REQUIRE(array && array->width, INVALID_VALUE);
@@ -102,12 +102,12 @@ CALL(cuMipmappedArrayCreate, , 5000, (u64 *handle, const struct array *array, un
     return allocate_here(ARRAY, size, handle);
 }
 
-CALL(cuArray3DCreate, _v2, 3020, (u64 *handle, const struct array *array))
+CALL(cuArray3DCreate, _v2, 3020, (u64 * handle, const struct array *array))
 {
     return cuMipmappedArrayCreate(handle, array, 1);
 }
 
-CALL(cuArrayCreate, _v2, 3020, (u64 *handle, const struct flat_array *flat))
+CALL(cuArrayCreate, _v2, 3020, (u64 * handle, const struct flat_array *flat))
 {
     REQUIRE(flat, INVALID_VALUE);
     struct array array = {flat->width, flat->height, 0, flat->format, flat->channels, 0};

@@ -8,7 +8,7 @@ struct pool {
     bool is_default;
 };
 
-CALL(cuDeviceGetDefaultMemPool, , 11020, (struct pool **pool, int ordinal))
+CALL(cuDeviceGetDefaultMemPool, , 11020, (struct pool * *pool, int ordinal))
 {
     static struct pool defaults[MOST_DEVICES];
     struct device *device;
@@ -19,7 +19,7 @@ CALL(cuDeviceGetDefaultMemPool, , 11020, (struct pool **pool, int ordinal))
     return OK;
 }
 
-CALL(cuMemPoolCreate, , 11020, (struct pool **pool, const struct properties *properties))
+CALL(cuMemPoolCreate, , 11020, (struct pool * *pool, const struct properties *properties))
 {
     struct device *device;
     TRY(find_location(properties->location, &device));
@@ -28,7 +28,7 @@ CALL(cuMemPoolCreate, , 11020, (struct pool **pool, const struct properties *pro
     return OK;
 }
 
-CALL(cuMemPoolDestroy, , 11020, (struct pool *pool))
+CALL(cuMemPoolDestroy, , 11020, (struct pool * pool))
 {
     LOCKED;
     REQUIRE(pool && !pool->is_default, INVALID_VALUE);
@@ -36,13 +36,13 @@ CALL(cuMemPoolDestroy, , 11020, (struct pool *pool))
     return OK;
 }
 
-CALL(cuMemPoolTrimTo, , 11020, (struct pool *pool, size_t kept))
+CALL(cuMemPoolTrimTo, , 11020, (struct pool * pool, size_t kept))
 {
     return pool ? OK : ERROR_INVALID_VALUE;
 }
 
 STREAM_CALL(cuMemAllocFromPoolAsync, , 11020,
-            (u64 *address, size_t size, struct pool *pool, struct stream *stream),
+            (u64 * address, size_t size, struct pool *pool, struct stream *stream),
             (address, size, pool, stream))
 {
     REQUIRE(pool, INVALID_VALUE);
@@ -55,7 +55,7 @@ STREAM_CALL(cuMemAllocFromPoolAsync, , 11020,
     return add_allocation(graph, pool->device, size, address);
 }
 
-STREAM_CALL(cuMemAllocAsync, , 11020, (u64 *address, size_t size, struct stream *stream),
+STREAM_CALL(cuMemAllocAsync, , 11020, (u64 * address, size_t size, struct stream *stream),
             (address, size, stream))
 {
     TRY(find_stream(&stream));

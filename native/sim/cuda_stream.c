@@ -25,7 +25,7 @@ u64 stream_end(const struct stream *stream)
     return stream->is_non_blocking ? stream->end : later(stream->end, context->legacy.end);
 }
 
-CALL(cuStreamCreate, , 2000, (struct stream **stream, unsigned flags))
+CALL(cuStreamCreate, , 2000, (struct stream * *stream, unsigned flags))
 {
     struct context *context;
     TRY(current_context(&context));
@@ -34,7 +34,7 @@ CALL(cuStreamCreate, , 2000, (struct stream **stream, unsigned flags))
     return OK;
 }
 
-CALL(cuStreamDestroy, _v2, 4000, (struct stream *stream))
+CALL(cuStreamDestroy, _v2, 4000, (struct stream * stream))
 {
     REQUIRE(stream && stream != LEGACY_STREAM && stream != PER_THREAD_STREAM, INVALID_HANDLE);
     TRY(check_not_capturing(stream));
@@ -51,7 +51,7 @@ static int find_end(struct stream *stream, u64 *end)
     return OK;
 }
 
-STREAM_CALL(cuStreamSynchronize, , 2000, (struct stream *stream), (stream))
+STREAM_CALL(cuStreamSynchronize, , 2000, (struct stream * stream), (stream))
 {
     u64 end;
     TRY(find_end(stream, &end));
@@ -59,14 +59,14 @@ STREAM_CALL(cuStreamSynchronize, , 2000, (struct stream *stream), (stream))
     return OK;
 }
 
-STREAM_CALL(cuStreamQuery, , 2000, (struct stream *stream), (stream))
+STREAM_CALL(cuStreamQuery, , 2000, (struct stream * stream), (stream))
 {
     u64 end;
     TRY(find_end(stream, &end));
     return end <= now() ? OK : ERROR_NOT_READY;
 }
 
-STREAM_CALL(cuStreamGetCtx, , 9020, (struct stream *stream, struct context **context),
+STREAM_CALL(cuStreamGetCtx, , 9020, (struct stream * stream, struct context **context),
             (stream, context))
 {
     TRY(find_stream(&stream));

@@ -32,7 +32,7 @@ CALL(cuMemGetAllocationGranularity, , 10020, (size_t *size, const void *properti
 }
 
 CALL(cuMemCreate, , 10020,
-     (u64 *handle, size_t size, const struct properties *properties, u64 flags))
+     (u64 * handle, size_t size, const struct properties *properties, u64 flags))
 {
     struct device *device;
     REQUIRE(properties && size % GRANULE == 0, INVALID_VALUE);
@@ -48,7 +48,7 @@ CALL(cuMemRelease, , 10020, (u64 handle))
 }
 
 CALL(cuMemAddressReserve, , 10020,
-     (u64 *address, size_t size, size_t alignment, u64 hint, u64 flags))
+     (u64 * address, size_t size, size_t alignment, u64 hint, u64 flags))
 {
     static u64 unreserved = 1ull << 62; /* above every block */
     TRY(check_initialised());
@@ -97,7 +97,7 @@ CALL(cuMemUnmap, , 10020, (u64 address, size_t size))
     return OK;
 }
 
-CALL(cuMemRetainAllocationHandle, , 11000, (u64 *handle, void *address))
+CALL(cuMemRetainAllocationHandle, , 11000, (u64 * handle, void *address))
 {
     LOCKED;
     const struct mapping *mapping = *find((u64)address, 1);

@@ -45,8 +45,9 @@ struct entry {
     long since;
 };
 #define OFFER(name, symbol, per_thread, since) \
-    __attribute__((used, section("entries"), aligned(8))) static const struct entry \
-        entry_##symbol = {name, symbol, per_thread, since}
+    __attribute__((used, section("entries"), \
+                   aligned(8))) static const struct entry entry_##symbol = {name, symbol, \
+                                                                            per_thread, since}
 
 /* Defines the export `name` + `suffix`, which is what `name` means from CUDA version `since`. */
 #define CALL(name, suffix, since, parameters) \

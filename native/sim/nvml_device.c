@@ -110,8 +110,8 @@ static int get_pci_info(device_t device, const char *query, struct pci_info *inf
         return code;
     unsigned domain = (uint16_t)address[0], bus = (uint8_t)address[1], slot = (uint8_t)address[2];
     *info = (struct pci_info){.domain = domain, .bus = bus, .device = slot};
-    snprintf(info->legacy_bus_id, sizeof info->legacy_bus_id,
-             "%04X:%02X:%02X.0", domain, bus, slot);
+    snprintf(info->legacy_bus_id, sizeof info->legacy_bus_id, "%04X:%02X:%02X.0", domain, bus,
+             slot);
     snprintf(info->bus_id, sizeof info->bus_id, "%08X:%02X:%02X.0", domain, bus, slot);
     return OK;
 }

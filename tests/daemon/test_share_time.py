@@ -107,12 +107,13 @@ def test_a_lowered_limit_holds_with_the_agent_stopped_or_dead_and_the_job_rejoin
 
 
 def test_a_raised_limit_shortens_the_wait_that_the_old_one_had_imposed(node, start):
-    job = start("a", request=0.001)
-    node.admin.put("/v1/shares/a", {"request": 0.001, "limit": 0.001}, If_Match=1)
+    spec = {"request": 0.001, "memory": "1G"}
+    job = start("a", **spec)
+    assert node.admin.put("/v1/shares/a", spec | {"limit": 0.001}, If_Match=1).status == 200
     with (node.layout.shares / "a/state/ledger").open("r+b") as ledger:
         ledger.seek(32)
         ledger.write(struct.pack("=q", time.monotonic_ns() + 100 * 10**9))  # after 0.1 s of work
-    node.admin.put("/v1/shares/a", {"request": 0.001, "limit": 0.9}, If_Match=2)
+    assert node.admin.put("/v1/shares/a", spec | {"limit": 0.9}, If_Match=2).status == 200
     job.fraction_while_using(0.05)
 
 

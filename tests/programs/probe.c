@@ -43,5 +43,6 @@ int main(int count, char **arguments)
     FIND(cuMemAlloc)(&pointer, 1 << 20);
     printf("%zu %d\n", total, FIND(cuMemAlloc)(&pointer, 1 << 30));
     fflush(stdout);
-    while (getchar() != EOF) {}
+    while (getchar() != EOF) {
+    }
 }

@@ -1,9 +1,9 @@
 /* A CUDA program for the benchmarks, linked against libcuda. It prints one figure and ends.
  *
- *   run MICROSECONDS SYNC_EVERY START END   its fraction of the GPU between two CLOCK_MONOTONIC times
- *   bursts COUNT                            each 1 ms burst's delay, in milliseconds
- *   launches                                nanoseconds for each empty launch
- *   allocations LIVE                        nanoseconds for each allocation and free
+ *   run MICROSECONDS SYNC_EVERY START END   its fraction of the GPU between two CLOCK_MONOTONIC
+ * times bursts COUNT                            each 1 ms burst's delay, in milliseconds launches
+ * nanoseconds for each empty launch allocations LIVE                        nanoseconds for each
+ * allocation and free
  */
 #include <stdio.h>
 #include <stdlib.h>
