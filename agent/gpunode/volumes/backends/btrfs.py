@@ -11,13 +11,11 @@ from typing import ClassVar
 from gpunode.errors import NoCapacity
 from gpunode.host import mounts
 from gpunode.host.files import open_folder, read_number, sync_filesystem
-from gpunode.units import GIB, MIB, format_size
+from gpunode.units import MIB, format_size
 from gpunode.volumes.backends.base import Use
 from gpunode.volumes.backends.image import Image
 
 _RESIZE, _FILESYSTEM_INFO = 0x50009403, 0x8400941F  # ioctls, from linux/btrfs.h
-# Mixed block groups waste less and shrink further, but mkfs.btrfs advises them only below this.
-_MIXED_BELOW = 5 * GIB
 
 
 class BtrfsImage(Image):
@@ -27,8 +25,8 @@ class BtrfsImage(Image):
     mount_options = Image.mount_options + ",nodatacow"  # or overwriting would need free space
 
     def make_filesystem(self) -> None:
-        mixed = ["--mixed"] if self.record.spec.size < _MIXED_BELOW else []
-        self.folder.run("mkfs.btrfs", "-qK", "-m", "single", "-d", "single", *mixed, self.image)
+        # Unmixed, data can take every block group, and then no file can be made in the free space.
+        self.folder.run("mkfs.btrfs", "-qK", "-m", "single", "-d", "single", "--mixed", self.image)
 
     def resize(self, size: int) -> None:
         self.attach()
@@ -71,9 +69,8 @@ class BtrfsImage(Image):
         with open_folder(self.data_path) as folder:
             fcntl.ioctl(folder, _FILESYSTEM_INFO, info)
         space = Path(f"/sys/fs/btrfs/{uuid.UUID(bytes=bytes(info[16:32]))}/allocation")
-        if (space / "data").exists():
-            group, reserve = space / "data", 0
-        else:  # this also holds the reserve for metadata, which statvfs has counted
-            group, reserve = space / "mixed", read_number(space / "global_rsv_reserved") or 0
-        counts = [read_number(group / name) or 0 for name in ("bytes_may_use", "bytes_reserved")]
-        return max(sum(counts) - reserve, 0)
+        may_use, reserved, for_metadata = (
+            read_number(space / name) or 0
+            for name in ("mixed/bytes_may_use", "mixed/bytes_reserved", "global_rsv_reserved")
+        )
+        return max(may_use + reserved - for_metadata, 0)  # statvfs has counted the last
