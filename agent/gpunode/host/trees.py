@@ -4,6 +4,7 @@ Both go from descriptor to descriptor, so no link is followed, and both stop at 
 """
 
 import errno
+import fcntl
 import os
 import stat
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+_SUBVOLUME_INODE, _SET_SUBVOLUME_FLAGS = 256, 0x4008941A  # from linux/btrfs.h
 
 
 def disk_usage(path: Path) -> int:
@@ -18,9 +20,9 @@ def disk_usage(path: Path) -> int:
     total, linked = 0, set()
     for _, _, status in walk(path):
         if status.st_nlink > 1 and not stat.S_ISDIR(status.st_mode):
-            if status.st_ino in linked:
+            if (inode := (status.st_dev, status.st_ino)) in linked:
                 continue
-            linked.add(status.st_ino)
+            linked.add(inode)
         total += status.st_blocks * 512
     return total
 
@@ -80,10 +82,13 @@ def _enter(
     if not os.access(name, os.R_OK | os.X_OK, dir_fd=folder):
         return None
     child = os.open(name, _FOLDER, dir_fd=folder)
-    if _mount_id(child) == mount:
-        return child
-    os.close(child)
-    return None
+    if _mount_id(child) != mount:
+        os.close(child)
+        return None
+    if removing and status.st_ino == _SUBVOLUME_INODE:
+        with suppress(OSError):  # on btrfs it may be a read-only snapshot
+            fcntl.ioctl(child, _SET_SUBVOLUME_FLAGS, bytes(8))
+    return child
 
 
 def _step(current: int, following: int) -> int:
