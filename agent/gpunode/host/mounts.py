@@ -17,13 +17,17 @@ class Mount:
 
 
 def table(pid: int | str = "self") -> list[Mount]:
-    return [_parse(line) for line in Path(f"/proc/{pid}/mountinfo").read_bytes().splitlines()]
+    return [_parse(line) for line in _lines(pid)]
 
 
 def holding(path: Path) -> Mount:
     """The mount that `path` lies on, or would lie on if it were made."""
     real = os.path.realpath(path) + "/"
-    above = [mount for mount in table() if real.startswith(str(mount.target).rstrip("/") + "/")]
+    above = [  # each image volume asks, and adds a line, so few lines are parsed in full
+        _parse(line)
+        for line in _lines("self")
+        if real.startswith(_unescape(line.split(b" ", 5)[4]).rstrip("/") + "/")
+    ]
     if not above:  # as in a chroot whose root is no mount point
         raise OSError(f"cannot tell which filesystem {path} is on")
     return max(reversed(above), key=lambda mount: len(mount.target.parts))
@@ -32,6 +36,11 @@ def holding(path: Path) -> Mount:
 def is_mount_point(path: Path) -> bool:
     """Unlike `Path.is_mount`, this also sees a bind mount within one filesystem."""
     return str(holding(path).target) == os.path.realpath(path)
+
+
+def is_read_only(path: Path) -> bool:
+    """After an error, ext4 in newer kernels refuses writes and shows it only by an option."""
+    return not holding(path).options.isdisjoint({"ro", "emergency_ro"})
 
 
 def unmounted_above(path: Path, fstab: Path = Path("/etc/fstab")) -> Path | None:
@@ -47,6 +56,10 @@ def unmounted_above(path: Path, fstab: Path = Path("/etc/fstab")) -> Path | None
             if real.is_relative_to(target) and not is_mount_point(target):
                 return target
     return None
+
+
+def _lines(pid: int | str) -> list[bytes]:
+    return Path(f"/proc/{pid}/mountinfo").read_bytes().splitlines()
 
 
 def _parse(line: bytes) -> Mount:

@@ -20,7 +20,7 @@ _MARKER_TEXT = b"gpunode keeps volumes here. Without this file it takes the disk
 class Disk:
     device: int
     mount_point: str
-    total: int  # what users other than root can fill
+    total: int  # as df shows it; on btrfs, used and free add up to less as it fills
     free: int
 
 
@@ -43,7 +43,7 @@ def probe(config: PoolConfig, path: Path, *, has_volumes: bool, last_mount: str 
         elif not BACKENDS[names[0]].is_present(path):
             return Site(backend=names[0], obstacle=BACKENDS[names[0]].obstacle(path))
         site = _choose_backend(names, path)
-        if not os.access(path, os.W_OK):
+        if mounts.is_read_only(path) or not os.access(path, os.W_OK):
             site = replace(site, obstacle=f"{path} is read-only")
         entries = frozenset(os.listdir(path)) - {POOL_MARKER, "lost+found"}
         return replace(site, disk=_measure(path), entries=entries)
@@ -93,6 +93,6 @@ def _measure(path: Path) -> Disk:
     return Disk(
         device=path.stat().st_dev,
         mount_point=str(mounts.holding(path).target),
-        total=(status.f_blocks - status.f_bfree + status.f_bavail) * status.f_frsize,
+        total=status.f_blocks * status.f_frsize,
         free=status.f_bavail * status.f_frsize,
     )

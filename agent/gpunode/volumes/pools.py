@@ -145,7 +145,7 @@ class Pools:
         if disk is None:
             return 0
         if BACKENDS[sites[name].backend].takes_whole_pool:
-            return disk.total // MIB * MIB
+            return int(disk.total // MIB * MIB)
         if config.capacity:
             return int(config.capacity)
         together = [

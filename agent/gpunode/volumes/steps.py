@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from gpunode.errors import Unavailable, Unsupported
+from gpunode.host import mounts
 from gpunode.host.holders import holders
 from gpunode.volumes.backends.base import Backend
 from gpunode.volumes.backends.kinds import backend_of
@@ -36,7 +37,11 @@ def resize(record: VolumeRecord) -> None:
 
 
 def users(record: VolumeRecord) -> list[str]:
-    return holders(_on_its_disk(record).data_path)
+    """Raises if the disk would not let it be deleted, before that wish is recorded."""
+    backend = _on_its_disk(record)
+    if mounts.is_read_only(Path(record.pool_path)):
+        raise Unavailable(f"the disk of pool {record.spec.pool} is read-only")
+    return holders(backend.data_path)
 
 
 def delete(record: VolumeRecord) -> None:

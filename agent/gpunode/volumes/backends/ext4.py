@@ -9,8 +9,10 @@ from typing import ClassVar
 from gpunode.errors import NoCapacity
 from gpunode.host import mounts
 from gpunode.host.files import read_attribute, sync_folder
+from gpunode.host.holders import holders
 from gpunode.host.programs import ProgramFailed
 from gpunode.units import KIB, MIB, format_size
+from gpunode.volumes import rules
 from gpunode.volumes.backends.base import Use
 from gpunode.volumes.backends.image import Image
 from gpunode.volumes.rules import Direction, Resizing
@@ -23,6 +25,7 @@ class Ext4Image(Image):
     filesystem = "ext4"
     minimum_size = 32 * MIB
     packages: ClassVar = dict.fromkeys(("mkfs.ext4", "e2fsck", "e2image", "resize2fs"), "e2fsprogs")
+    mount_options = Image.mount_options + ",errors=remount-ro"  # by default it would write on
 
     @classmethod
     def resizing(cls, direction: Direction) -> Resizing:
@@ -47,6 +50,7 @@ class Ext4Image(Image):
             self.announce_size(device)
             self.folder.run("resize2fs", device, deadline=_DEADLINE_SECONDS)
         elif size != current:
+            rules.require_unheld(self.record, holders(self.data_path), "resizes only while idle")
             self.require_disk_space(max(self.measure(exact=True).taken, size - current))
             self.detach()
             try:

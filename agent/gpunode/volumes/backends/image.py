@@ -11,13 +11,14 @@ from typing import ClassVar
 
 from gpunode.conditions import Condition
 from gpunode.errors import InUse, NoCapacity, explain
-from gpunode.host import programs
+from gpunode.host import mounts, programs
 from gpunode.host.files import read_attribute, sync_folder
+from gpunode.host.holders import holders
 from gpunode.host.programs import ProgramFailed
 from gpunode.units import MIB, format_size
 from gpunode.volumes.backends.base import Backend
 
-_LOOP_SET_CAPACITY, _LOOP_SET_DIRECT_IO = 0x4C07, 0x4C08
+_LOOP_SET_CAPACITY = 0x4C07
 _UNMOUNT_TRIES = 3
 
 
@@ -77,7 +78,11 @@ class Image(Backend):
 
     def audit(self) -> Condition | None:
         name = f"volume {self.record.id}"
-        if os.statvfs(self.data_path).f_flag & os.ST_RDONLY:
+        if self._may_become_writable():
+            with suppress(InUse), self.folder.held():
+                self.detach()
+        self.data_path.stat()  # raises if it is unmounted, which has it mounted again
+        if mounts.is_read_only(self.data_path):
             return Condition("volume_read_only", f"{name} has gone read-only; see the kernel log")
         # fstrim punches holes, whatever the mount's options.
         if (image := self.image.stat()).st_blocks * 512 < image.st_size:
@@ -126,14 +131,24 @@ class Image(Backend):
             )
 
     def announce_size(self, device: str) -> None:
-        _control_loop(device, _LOOP_SET_CAPACITY)
+        with Path(device).open("rb", buffering=0) as loop:
+            fcntl.ioctl(loop, _LOOP_SET_CAPACITY)
+
+    def _may_become_writable(self) -> bool:
+        """On a read-only disk an image gets a read-only loop device, which stays so."""
+        mount = mounts.holding(self.mount_point)
+        return (
+            read_attribute(Path("/sys/block", Path(mount.source).name, "ro")) == "1"
+            and not mounts.is_read_only(self.folder.path)
+            and not (self.record.claims or holders(self.data_path))
+        )
 
     def _mount(self) -> None:
-        device = self.folder.run("losetup", "--find", "--show", "--nooverlap", self.image).strip()
-        with suppress(
-            OSError
-        ):  # without direct I/O data is cached twice, but not every disk has it
-            _control_loop(device, _LOOP_SET_DIRECT_IO, 1)
+        attach = ("losetup", "--find", "--show", "--nooverlap", self.image)
+        try:
+            device = self.folder.run(*attach, "--direct-io=on").strip()
+        except ProgramFailed:  # without direct I/O data is cached twice, but not every disk has it
+            device = self.folder.run(*attach).strip()
         try:
             options = ("-t", self.filesystem, "-o", self.mount_options)
             self.folder.run("mount", *options, device, self.mount_point)
@@ -157,11 +172,6 @@ class Image(Backend):
         if not self.image.exists():
             return []
         return self.folder.run("losetup", "-nO", "NAME", "--associated", self.image).split()
-
-
-def _control_loop(device: str, request: int, argument: int = 0) -> None:
-    with Path(device).open("rb", buffering=0) as loop:
-        fcntl.ioctl(loop, request, argument)
 
 
 def _is_mounted_elsewhere(device: str) -> bool:
