@@ -1,6 +1,7 @@
 """Brings each volume's disk to its record. Start-up, retries and normal work all come here."""
 
 import asyncio
+import errno
 import time
 from contextlib import suppress
 
@@ -8,7 +9,7 @@ import structlog
 from msgspec.structs import replace
 
 from gpunode.conditions import Condition
-from gpunode.errors import Error, InUse, Unavailable, explain
+from gpunode.errors import Error, InUse, NoCapacity, Unavailable, explain
 from gpunode.host.tasks import in_thread
 from gpunode.volumes import steps
 from gpunode.volumes.backends.kinds import backend_of
@@ -204,4 +205,7 @@ class Converger:
 
 
 def _as_error(cause: Error | OSError) -> Error:
-    return cause if isinstance(cause, Error) else Unavailable(explain(cause))
+    if isinstance(cause, Error):
+        return cause
+    is_full = cause.errno in (errno.ENOSPC, errno.EDQUOT)
+    return (NoCapacity if is_full else Unavailable)(explain(cause))

@@ -114,7 +114,10 @@ class Volumes:
             record = await self._changes.make(volume_id, write, decide)
         except Error:
             await self._discard_unmade(volume_id, nonce)
-            raise
+            record = self._records.get(volume_id)
+            if record is None or record.nonce != nonce or record.deleting:
+                raise
+            # The store has failed since it took the wish, so the wish stands.
         self._grower.alarm.ring()
         return await self._answer(record, write), bool(record and record.nonce == nonce)
 

@@ -10,7 +10,7 @@ from gpunode.errors import Error
 from gpunode.host.tasks import in_thread
 from gpunode.store.revision import Revision
 from gpunode.volumes.backends.base import Backend, Use
-from gpunode.volumes.backends.kinds import backend_of
+from gpunode.volumes.backends.kinds import BACKENDS, backend_of
 from gpunode.volumes.converger import Converger
 from gpunode.volumes.record import VolumeRecord
 
@@ -95,15 +95,24 @@ class Usage:
         for record in records:
             if self._uses.is_due(record):
                 await self._uses.refresh(record)
-            if self._audits.is_due(record) and not self._converger.is_working_on(record.id):
+            if self._needs_audit(record):
                 await self._audits.refresh(record)
         conditions = [found for found in self._audits.answers.values() if found]
         conditions += [
             Condition("volume_over_size", f"volume {record.id} holds more than its size")
             for record in self._converger.attached_records()
-            if (use := self.of(record)) and use.used > record.size
+            if (use := self.of(record))
+            and use.used > record.size
+            and not BACKENDS[record.backend].takes_whole_pool  # its size is rounded down
         ]
         if conditions != self.conditions:
             self.conditions = conditions
             self._revision.advance()
         self._revision.note_telemetry()
+
+    def _needs_audit(self, record: VolumeRecord) -> bool:
+        return (
+            BACKENDS[record.backend].audit is not Backend.audit  # not worth a thread
+            and self._audits.is_due(record)
+            and not self._converger.is_working_on(record.id)
+        )
