@@ -7,8 +7,10 @@ import os
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
+from gpunode.host.files import sync_filesystem
 from gpunode.units import MIB
 from tests.support.waiting import until
 
@@ -33,10 +35,9 @@ def loop_devices(folder):
 def release(folder):
     """Leaves `folder` as a reboot would: nothing mounted or attached, and every file there."""
     for target in reversed(mounts(folder)):
+        _detach(target)  # once a disk is unmounted, nothing tells where its images were
         _output("umount", "--lazy", target)
-    for device in loop_devices(folder):
-        _output("losetup", "--detach", device)
-    until(lambda: not loop_devices(folder))
+    _detach(folder)
 
 
 def clean_up(folder):
@@ -44,6 +45,21 @@ def clean_up(folder):
     release(folder)
     for image in list(folder.rglob("*.img")):
         image.unlink()
+
+
+def fail(device):
+    """Has the ext4 on `device` meet an error, after which it refuses writes even to open files."""
+    Path("/sys/fs/ext4", Path(device).name, "trigger_fs_error").write_text("a test")
+
+
+def fill(path):
+    """Allocates a file until its filesystem has not one block left."""
+    sync_filesystem(path.parent)  # gives back space that was only set aside
+    with path.open("wb") as file:
+        for step in (MIB, 4096):
+            with suppress(OSError):
+                while True:
+                    os.posix_fallocate(file.fileno(), path.stat().st_size, step)
 
 
 def write(path, size):
@@ -65,6 +81,32 @@ def checksum(path):
     with path.open("rb") as file:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+class Disk:
+    """A filesystem of the test's own, mounted at `path`. `clean_up` of a folder above ends it."""
+
+    def __init__(self, path, size, filesystem="ext4"):
+        self.path, self._image = path, path.with_suffix(".img")
+        path.mkdir(parents=True)
+        _output("truncate", "--size", str(size), self._image)
+        options = {"ext4": ["-m0", "-b4096", "-eremount-ro"], "btrfs": ["-msingle"]}[filesystem]
+        _output(f"mkfs.{filesystem}", "-q", *options, self._image)
+        self.device = _output("losetup", "--find", "--show", self._image).strip()
+        self.mount()
+
+    def mount(self, options="rw"):
+        _output("mount", "-o", options, self.device, self.path)
+
+    def unmount(self):
+        release(self.path)
+
+    def remount(self, options):
+        _output("mount", "-o", f"remount,{options}", self.path)
+
+    def resize(self, size):
+        """btrfs only, and up to the size that it was made with."""
+        _output("btrfs", "filesystem", "resize", str(size), self.path)
 
 
 class Writer:
@@ -104,6 +146,12 @@ class Writer:
 
     def _check(self, path):
         assert checksum(path) == self._checksums[path], f"{path} is not what was written"
+
+
+def _detach(folder):
+    for device in loop_devices(folder):
+        _output("losetup", "--detach", device)
+    until(lambda: not loop_devices(folder))
 
 
 def _output(*command):

@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -12,10 +13,10 @@ from gpunode.units import GIB, MIB
 from tests.support import disks
 from tests.support.waiting import until
 from tests.system.commands import run
+from tests.system.volumes import VOLUME, assert_size, create, free, image, resize, status
 
 CAPACITY = 8 * GIB
 POOLS = {"default": {"kind": "image", "filesystem": "btrfs", "capacity": CAPACITY}}
-VOLUME = "/v1/volumes/scratch"
 
 
 @pytest.fixture
@@ -23,44 +24,10 @@ def node(agents):
     return agents.start("none", pools=POOLS)
 
 
-def create(node, size):
-    """Returns the job's folder."""
-    answer = node.admin.put(f"{VOLUME}?wait=50", {"size": size})
-    assert answer.status == 201, answer
-    return Path(answer.json["status"]["path"])
-
-
-def resize(node, verb, size):
-    answer = node.admin.post(f"{VOLUME}/{verb}?wait=50", {"to": size})
-    assert answer.status == 200, answer
-
-
-def image(node):
-    (found,) = node.layout.default_pool.rglob("*.img")
-    return found
-
-
-def free(node):
-    return node.read("/v1/pools")["items"][0]["free"]
-
-
 def used(node):
     """btrfs counts new data once it commits, which it does by itself only every 30 seconds."""
-    run("sync", "--file-system", node.read(VOLUME)["status"]["path"])
-    return node.read(VOLUME)["status"]["used"]
-
-
-def assert_size(node, size):
-    """Every layer agrees, from the record down to the blocks on the disk."""
-    volume = node.read(VOLUME)
-    (device,) = disks.loop_devices(node.root)
-    assert volume["status"]["phase"] == "ready"
-    assert volume["spec"]["size"] == volume["status"]["size"] == size
-    assert free(node) == CAPACITY - size
-    assert shutil.disk_usage(volume["status"]["path"]).total == size
-    assert int(run("blockdev", "--getsize64", device)) == size
-    assert image(node).stat().st_size == size
-    assert image(node).stat().st_blocks * 512 >= size
+    run("sync", "--file-system", status(node)["path"])
+    return status(node)["used"]
 
 
 def test_the_default_pool_enforces_sizes_when_run_as_root(agents):
@@ -98,18 +65,26 @@ def test_growing_and_shrinking_under_a_writer_keep_every_checksum(node):
         writer.wait_for_round()
 
     assert disks.checksum(data / "kept") == kept
+    file = image(node)
     node.stop()
     disks.release(node.root)
-    run("btrfs", "check", image(node))
+    run("btrfs", "check", file)
 
 
-def test_a_volume_too_large_for_mixed_block_groups_resizes_too(node):
+def test_a_large_volume_resizes_too(node):
     data = create(node, 5 * GIB)
     kept = disks.write(data / "kept", 16 * MIB)
     for verb, size in [("grow", 6 * GIB), ("shrink", 3 * GIB)]:
         resize(node, verb, size)
         assert_size(node, size)
     assert disks.checksum(data / "kept") == kept
+
+
+def test_a_large_volume_that_is_nearly_full_still_takes_new_files(node):
+    data = create(node, CAPACITY)
+    run("fallocate", "--length", CAPACITY - 300 * MIB, data / "ballast")
+    for number in range(1000):
+        (data / str(number)).write_text("results")
 
 
 def test_what_a_shrink_frees_can_go_to_another_volume(agents):
@@ -129,7 +104,7 @@ def too_tight(node):
 
 
 def test_a_shrink_that_btrfs_refuses_changes_nothing(node, too_tight):
-    kept = Path(node.read(VOLUME)["status"]["path"], "kept")
+    kept = Path(status(node)["path"], "kept")
     before = disks.checksum(kept)
     answer = node.admin.post(f"{VOLUME}/shrink?wait=50", {"to": too_tight})
     assert answer.problem == (409, "no_capacity")
@@ -143,12 +118,12 @@ def test_a_refusal_after_a_202_shows_in_the_status(node, too_tight):
     assert (answer.status, answer.json["status"]["phase"]) == (202, "shrinking")
     assert free(node) == CAPACITY - GIB  # nothing is freed on a promise
 
-    error = until(lambda: node.read(VOLUME)["status"]["error"], timeout=50)
+    error = until(lambda: status(node)["error"], timeout=50)
     assert (error["step"], error["code"]) == ("shrink", "no_capacity")
     assert_size(node, GIB)
 
     resize(node, "grow", GIB + MIB)
-    assert node.read(VOLUME)["status"]["error"] is None
+    assert status(node)["error"] is None
 
 
 def test_a_size_is_rounded_up_once(node):
@@ -181,6 +156,47 @@ def test_the_image_stays_fully_allocated_when_files_are_deleted(node):
     assert "discard=async" not in run("findmnt", "--output=OPTIONS", data.parent)
 
 
+@pytest.mark.parametrize("filesystem", ["btrfs", "ext4"])
+def test_the_holes_that_fstrim_punches_are_allocated_again(agents, filesystem):
+    node = agents.start("none", pools={"default": {"kind": "image", "filesystem": filesystem}})
+    data = create(node, 256 * MIB)
+    kept = disks.write(data / "kept", 8 * MIB)
+    file = image(node)
+    node.stop()
+    run("fstrim", data.parent)
+    assert file.stat().st_blocks * 512 < 128 * MIB
+    node.start()
+    until(lambda: file.stat().st_blocks * 512 >= 256 * MIB)
+    assert disks.checksum(data / "kept") == kept
+
+
+@pytest.mark.parametrize("size", [GIB, 5 * GIB], ids=["small", "large"])
+def test_use_follows_data_that_is_not_yet_flushed(node, size):
+    data = create(node, size)
+    assert status(node)["used"] < 16 * MIB
+    (data / "buffered").write_bytes(bytes(200 * MIB))
+    assert 200 * MIB <= status(node)["used"] < 230 * MIB
+    run("sync", data / "buffered")
+    assert 200 * MIB <= status(node)["used"] < 230 * MIB
+
+
+@pytest.mark.parametrize("size", [256 * MIB, 5 * GIB], ids=["small", "large"])
+def test_automatic_growth_keeps_ahead_of_a_buffered_writer(node, size):
+    growth = {"threshold": 1 - 150 * MIB / size, "step": 256 * MIB, "maximum": CAPACITY}
+    data = create(node, size, auto_grow=growth)
+    ballast = size - 256 * MIB
+    if ballast:
+        run("fallocate", "--length", ballast, data / "ballast")
+    with (data / "log").open("wb", buffering=0) as log:
+        for _ in range(700):
+            assert log.write(bytes(MIB)) == MIB
+            time.sleep(0.005)  # paces the job at under 200 MiB a second
+        os.fsync(log.fileno())
+    until(lambda: status(node)["phase"] == "ready")
+    needed = (ballast + 700 * MIB) / growth["threshold"]
+    assert size < status(node)["size"] < needed + 2 * growth["step"]
+
+
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL], ids=lambda how: how.name)
 def test_a_job_keeps_writing_while_the_agent_restarts(node, how):
     data = create(node, 256 * MIB)
@@ -195,38 +211,6 @@ def test_a_job_keeps_writing_while_the_agent_restarts(node, how):
     assert_size(node, 512 * MIB)
 
 
-def test_data_is_mounted_again_after_a_reboot(node):
-    data = create(node, 256 * MIB)
-    kept = disks.write(data / "kept", 8 * MIB)
-    node.stop()
-    assert data.parent.is_mount()
-    disks.release(node.root)
-    assert not data.exists()
-
-    node.start()
-    assert disks.checksum(data / "kept") == kept
-    assert_size(node, 256 * MIB)
-
-
-def test_deleting_leaves_no_mount_loop_device_or_file(node):
-    create(node, 256 * MIB)
-    assert_size(node, 256 * MIB)
-    assert node.admin.delete(VOLUME).status == 204
-    assert disks.mounts(node.root) == []
-    until(lambda: disks.loop_devices(node.root) == [])
-    assert os.listdir(node.layout.default_pool) == [".gpunode-pool"]
-    assert free(node) == CAPACITY
-
-
-def test_a_volume_with_an_open_file_is_not_deleted(node):
-    data = create(node, 256 * MIB)
-    with (data / "open").open("w"):
-        assert node.admin.delete(VOLUME).problem == (409, "in_use")
-    assert (data / "open").exists()
-    assert_size(node, 256 * MIB)
-    assert node.admin.delete(VOLUME).status == 204
-
-
 def test_a_volume_that_a_container_has_mounted_is_not_deleted(node):
     data = create(node, 256 * MIB)
     kept = disks.write(data / "kept", MIB)
@@ -237,6 +221,28 @@ def test_a_volume_that_a_container_has_mounted_is_not_deleted(node):
         assert node.admin.delete(VOLUME).problem == (409, "in_use")
     assert disks.checksum(data / "kept") == kept
     assert node.admin.delete(VOLUME).status == 204
+
+
+def test_a_subvolume_neither_escapes_the_size_nor_stops_deletion(node):
+    data = create(node, 256 * MIB)
+    run("btrfs", "subvolume", "create", data / "nested")
+    run("btrfs", "subvolume", "snapshot", "-r", data / "nested", data / "snapshot")
+    with pytest.raises(OSError, match="No space left"):
+        disks.write(data / "nested/large", 257 * MIB)
+    with (data / "nested/large").open():
+        assert f"process {os.getpid()}" in node.admin.delete(VOLUME).json["detail"]
+    assert node.admin.delete(VOLUME).status == 204
+    assert disks.loop_devices(node.root) == []
+
+
+def test_a_disk_without_direct_io_still_takes_volumes(agents, tmp_path):
+    real = shutil.which("losetup", path="/usr/sbin:/sbin")
+    script = f'#!/bin/sh\ncase "$*" in *--direct-io*) exit 1 ;; esac\nexec {real} "$@"\n'
+    (tmp_path / "losetup").write_text(script)
+    (tmp_path / "losetup").chmod(0o755)
+    node = agents.start("none", pools=POOLS, env={"PATH": f"{tmp_path}:{os.environ['PATH']}"})
+    disks.write(create(node, 256 * MIB) / "kept", MIB)
+    assert run("losetup", "-nO", "DIO", *disks.loop_devices(node.root)) == "0"
 
 
 def test_a_missing_tool_is_named_with_its_package(agents):
