@@ -27,6 +27,7 @@ def document(agent):
 def operations(agent, document):
     """Each documented operation, with a path that exists."""
     agent.socket.put("/v1/volumes/known", {"size": 1})
+    agent.socket.put("/v1/shares/known", {"request": 0.1})
     uuid = agent.gpus()[0]["uuid"]
     return [
         (
