@@ -147,7 +147,7 @@ class Pools:
         if BACKENDS[sites[name].backend].takes_whole_pool:
             return int(disk.total // MIB * MIB)
         if config.capacity:
-            return int(config.capacity)
+            return config.capacity
         together = [
             pools[n] for n, site in sites.items() if site.disk and site.disk.device == disk.device
         ]

@@ -5,18 +5,16 @@ from collections.abc import Collection
 from msgspec.structs import replace
 
 from gpunode.errors import NotFound
+from gpunode.store.generations import Generations
 from gpunode.store.store import Store, Transaction
 from gpunode.volumes.record import VolumeRecord
-
-_REMEMBERED_IDS = 1000
 
 
 class Records:
     def __init__(self, store: Store) -> None:
         self.store = store
         self._table = store.table("volume", VolumeRecord)
-        # The last generation of deleted volumes, so that an old ETag never fits a new namesake.
-        self._deleted = store.table("deleted-volume", int, watched=False)
+        self._generations = Generations(store, "volume")
 
     def values(self) -> Collection[VolumeRecord]:
         """None at all from a store that is partly unreadable: nothing may act on half of it."""
@@ -32,17 +30,14 @@ class Records:
         return record
 
     def first_generation(self, volume_id: str) -> int:
-        return self._deleted.get(volume_id, 0) + 1
+        return self._generations.first(volume_id)
 
     def put(self, transaction: Transaction, record: VolumeRecord) -> None:
         transaction.put(self._table, record.id, record)
-        transaction.delete(self._deleted, record.id)
 
     def remove(self, transaction: Transaction, volume_id: str) -> None:
         if record := self._table.get(volume_id):
-            if len(self._deleted) >= _REMEMBERED_IDS:
-                transaction.delete(self._deleted, next(iter(self._deleted)))
-            transaction.put(self._deleted, volume_id, record.generation)
+            self._generations.retire(transaction, volume_id, record.generation)
             transaction.delete(self._table, volume_id)
 
     async def update(self, volume_id: str, *, is_new_wish: bool = False, **changes: object) -> None:
