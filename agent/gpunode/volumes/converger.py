@@ -43,6 +43,7 @@ class Converger:
         self._attempts: dict[str, Attempt] = {}
         self._attaching: dict[str, asyncio.Semaphore] = {}  # by pool, so a dead disk stalls its own
         self._labelled: dict[str, VolumeRecord] = {}
+        self._unlabelled: dict[str, str] = {}  # why a label is behind its record
         self._faults: dict[str, Failure] = {}  # volumes that are stuck, and will be tried again
         self.paths: dict[str, str] = {}  # of the volumes that are attached
 
@@ -105,6 +106,9 @@ class Converger:
         return [
             Condition("volume_failed", f"cannot {fault.step} volume {volume_id}: {fault.detail}")
             for volume_id, fault in self._faults.items()
+        ] + [
+            Condition("volume_label_stale", f"cannot update volume {volume_id}'s label: {cause}")
+            for volume_id, cause in self._unlabelled.items()
         ]
 
     def _next_step(self, record: VolumeRecord) -> str | None:
@@ -136,19 +140,33 @@ class Converger:
             self._set_fault(volume_id, None)
             self.paths.pop(volume_id, None)
             self._labelled.pop(volume_id, None)
+            self._unlabelled.pop(volume_id, None)
             return outcome
         finally:
             del self._attempts[volume_id]
 
     async def _label(self, record: VolumeRecord) -> None:
         """Before each step, so that a record rebuilt from the label knows of half-done work."""
-        if self._needs_label(record):
-            with suppress(Error, OSError):  # a full disk must not stop the step that would free it
-                await in_thread(steps.label, record)
-                self._labelled[record.id] = record
+        if not self._needs_label(record):
+            return
+        was_stale = record.id in self._unlabelled
+        try:
+            await in_thread(steps.label, record)
+        except (Error, OSError) as cause:  # a full disk must not stop the step that would free it
+            self._unlabelled[record.id] = _as_error(cause).code
+        else:
+            self._labelled[record.id] = record
+            self._unlabelled.pop(record.id, None)
+        if was_stale != (record.id in self._unlabelled):
+            self._revision.advance()
 
     async def _take_step(self, step: str, record: VolumeRecord) -> Error | None:
         """Returns the disk's refusal once the wish is withdrawn. Raises if the volume is stuck."""
+        if record.id not in self.paths and (later := await in_thread(steps.later_state, record)):
+            log.warning("volume record taken from its label", volume=record.id)
+            async with self._records.store.transaction() as transaction:
+                self._records.put(transaction, later)
+            return None
         if step == "delete":
             return await self._delete(record)
         if step in ("grow", "shrink"):

@@ -1,20 +1,40 @@
 """Each step that brings a volume's disk to its record. They block, and can be repeated."""
 
+import os
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from gpunode.errors import Unavailable, Unsupported
 from gpunode.host import mounts
 from gpunode.host.holders import holders
 from gpunode.volumes.backends.base import Backend
 from gpunode.volumes.backends.kinds import backend_of
+from gpunode.volumes.folder import read_label
 from gpunode.volumes.record import VolumeRecord
+
+_OR_FORGET = "put that right, or drop the record with --forget"
+
+
+def later_state(record: VolumeRecord) -> VolumeRecord | None:
+    """A label follows its record, so one that is ahead means that an old store was restored."""
+    label = read_label(record.folder)
+    if label is None or label.nonce != record.nonce:
+        return None
+    if label.generation > record.generation or (label.size and not record.size):
+        return replace(label, pool_path=record.pool_path, deleting=False)
+    return None
 
 
 def create(record: VolumeRecord) -> None:
     backend = _on_its_disk(record)
-    # Its last probe may be old, and this filesystem must not be shared with anything.
-    if backend.takes_whole_pool and (obstacle := backend.obstacle(Path(record.pool_path))):
-        raise Unsupported(obstacle)
+    if backend.takes_whole_pool:
+        own = {record.id, f".{record.nonce}", "lost+found"}
+        if others := set(os.listdir(record.pool_path)) - own:
+            raise Unsupported(
+                f"{record.pool_path} holds files that are not this volume's, such as "
+                f"{min(others)}; empty it first, or adopt a lost volume with `gpunode repair`"
+            )
     backend.folder.make()
     with backend.folder.held():
         backend.create()
@@ -41,6 +61,8 @@ def users(record: VolumeRecord) -> list[str]:
     backend = _on_its_disk(record)
     if mounts.is_read_only(Path(record.pool_path)):
         raise Unavailable(f"the disk of pool {record.spec.pool} is read-only")
+    if backend.takes_whole_pool and record.size and not record.folder.exists():
+        raise Unavailable(f"the disk at {record.pool_path} is not this volume's; {_OR_FORGET}")
     return holders(backend.data_path)
 
 
@@ -49,6 +71,8 @@ def delete(record: VolumeRecord) -> None:
     if backend.folder.is_ours():
         with backend.folder.held():
             backend.detach()
+    elif record.size and record.folder.exists():
+        raise Unavailable(f"{record.folder} has lost its label and is left alone; {_OR_FORGET}")
     backend.folder.remove()
 
 
