@@ -97,11 +97,13 @@ class Volumes:
                 write.require_generation(None)
                 return self._new_record(volume_id, nonce, request, write)
             write.require_permission(
-                "create" if write.if_match is None else "resize", record.spec.pool
+                "create" if write.if_match is None else "resize", self.pools.name_of(record)
             )
             if record.deleting:
                 raise Busy(f"volume {volume_id} is still being deleted")
-            pool = request.pool or record.spec.pool
+            pool = request.pool or self.pools.name_of(record)
+            if pool == self.pools.name_of(record):
+                pool = record.spec.pool  # it may have been renamed since
             spec = rules.normalise(request, pool, record.size_step, self._agent)
             if write.if_match is None:
                 rules.require_same(record, spec)
@@ -128,7 +130,7 @@ class Volumes:
 
         def decide(_: VolumeRecord | None) -> VolumeRecord:
             record = self._records.require(volume_id)
-            write.require_permission("resize", record.spec.pool)
+            write.require_permission("resize", self.pools.name_of(record))
             rules.require_resizable(record, direction, BACKENDS[record.backend].resizing(direction))
             has_if_match = write.if_match is not None
             size = rules.target_size(
@@ -142,12 +144,12 @@ class Volumes:
         """Returns the volume if it is still being deleted. `forget` leaves a failed one's disk."""
         users: list[str] = []
         if (known := self._records.get(volume_id)) and not known.deleting and not forget:
-            write.require_permission("delete", known.spec.pool)
+            write.require_permission("delete", self.pools.name_of(known))
             with suppress(OSError):  # without /proc, only the kernel's own refusal protects it
                 users = await in_thread(steps.users, known)
 
         def decide(record: VolumeRecord | None) -> VolumeRecord | None:
-            write.require_permission("delete", record.spec.pool if record else None)
+            write.require_permission("delete", self.pools.name_of(record) if record else None)
             if record is None or (record.deleting and not forget):
                 return record
             rules.require_unheld(record, users, "is not deleted")
@@ -171,7 +173,7 @@ class Volumes:
         def decide(_: VolumeRecord | None) -> VolumeRecord:
             nonlocal is_new
             record = self._records.require(volume_id)
-            write.require_permission("claim", record.spec.pool)
+            write.require_permission("claim", self.pools.name_of(record))
             if not (is_new := name not in record.claims):
                 return record
             rules.check_claim(record)
@@ -186,7 +188,7 @@ class Volumes:
 
     async def unclaim(self, volume_id: str, name: str, write: Write) -> None:
         def decide(record: VolumeRecord | None) -> VolumeRecord | None:
-            write.require_permission("claim", record.spec.pool if record else None)
+            write.require_permission("claim", self.pools.name_of(record) if record else None)
             return record and replace(record, claims=[c for c in record.claims if c != name])
 
         await self._changes.make(volume_id, write, decide, owns_work=False)
@@ -282,4 +284,5 @@ class Volumes:
             claims=record.claims,
             error=self._converger.failure(record),
         )
-        return Volume(id=record.id, generation=record.generation, spec=record.spec, status=status)
+        spec = replace(record.spec, pool=self.pools.name_of(record))
+        return Volume(id=record.id, generation=record.generation, spec=spec, status=status)

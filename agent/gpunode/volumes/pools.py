@@ -64,7 +64,9 @@ class Pools:
                 sites[name].obstacle,
                 self._warnings(
                     name,
-                    config,
+                    sum(pool.capacity or 0 for pool, _ in _on_same_disk(name, pools, sites))
+                    if config.capacity
+                    else 0,
                     sites[name],
                     [r for r in records.values() if r.pool_path == str(path)],
                 ),
@@ -94,6 +96,11 @@ class Pools:
         if obstacle := self._states[name].obstacle:
             raise Unsupported(f"pool {name} is unusable: {obstacle}")
         return self._describe(name), self._states[name].backend
+
+    def name_of(self, record: VolumeRecord) -> str:
+        """Today's name, which is the one that tokens are limited by."""
+        names = (name for name, state in self._states.items() if state.path == record.pool_path)
+        return next(names, record.spec.pool)
 
     def of(self, record: VolumeRecord) -> Pool:
         for name, state in self._states.items():
@@ -148,9 +155,7 @@ class Pools:
             return int(disk.total // MIB * MIB)
         if config.capacity:
             return config.capacity
-        together = [
-            pools[n] for n, site in sites.items() if site.disk and site.disk.device == disk.device
-        ]
+        together = _on_same_disk(name, pools, sites)
         paths = {str(path) for _, path in together}
         records = [record for record in self._records.values() if record.pool_path in paths]
         last = self._states.get(name)
@@ -177,11 +182,14 @@ class Pools:
         return min(use.used, record.size) if use else 0
 
     def _warnings(
-        self, name: str, config: PoolConfig, site: Site, records: list[VolumeRecord]
+        self, name: str, promised: int, site: Site, records: list[VolumeRecord]
     ) -> tuple[Condition, ...]:
         found = []
-        if site.disk and (config.capacity or 0) > site.disk.total:
-            detail = f"pool {name} has a capacity beyond its disk's {format_size(site.disk.total)}"
+        if site.disk and promised > site.disk.total:
+            detail = (
+                f"pool {name} is on a disk of {format_size(site.disk.total)}, "
+                f"and the capacities stated for that disk come to {format_size(promised)}"
+            )
             found.append(Condition("pool_exceeds_disk", detail))
         strangers = sorted(site.entries.difference(*((r.id, f".{r.nonce}") for r in records)))
         if strangers and self._store.readable and not site.obstacle:
@@ -220,3 +228,10 @@ class Pools:
 
     def _reserved(self, state: _State) -> int:
         return sum(r.reserved for r in self._records.values() if r.pool_path == state.path)
+
+
+def _on_same_disk(
+    name: str, pools: Mapping[str, tuple[PoolConfig, Path]], sites: Mapping[str, Site]
+) -> list[tuple[PoolConfig, Path]]:
+    devices = {pool: site.disk.device for pool, site in sites.items() if site.disk}
+    return [pools[pool] for pool, device in devices.items() if device == devices.get(name)]
