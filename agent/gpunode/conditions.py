@@ -1,6 +1,9 @@
 """The shape in which every subject reports what is wrong with it."""
 
 from msgspec import Struct
+from msgspec.structs import force_setattr
+
+from gpunode.errors import printable
 
 
 class Condition(Struct, frozen=True):
@@ -8,3 +11,6 @@ class Condition(Struct, frozen=True):
 
     code: str
     detail: str
+
+    def __post_init__(self) -> None:
+        force_setattr(self, "detail", printable(self.detail))

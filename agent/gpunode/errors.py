@@ -10,7 +10,7 @@ class Error(Exception):
 
     def __init__(self, detail: str, **facts: object) -> None:
         super().__init__(detail)
-        self.detail = detail
+        self.detail = printable(detail)
         self.facts = facts
 
 
