@@ -9,6 +9,7 @@ import typer
 from gpunode import config
 from gpunode.cli import output
 from gpunode.host.lock import own_root
+from gpunode.errors import Unavailable
 from gpunode.layout import Layout
 
 
@@ -38,3 +39,5 @@ def repair(
         }
     )
     output.print_section(["left alone"], [[line] for line in result.left_alone])
+    if not result.is_complete:
+        raise Unavailable("part of a pool could not be read; mend it, and repair again")

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from gpunode.config import Config
-from gpunode.errors import Unavailable, explain
+from gpunode.errors import Unavailable, explain, printable
 from gpunode.gpus.health.journal import Journal
 from gpunode.gpus.models import Cordon
 from gpunode.layout import Layout
@@ -37,6 +38,7 @@ class Repair:
     kept_as: Path | None = None
     store_id: str | None = None
     salvaged: int = 0
+    is_complete: bool = True
     adopted: list[str] = field(default_factory=list)
     left_alone: list[str] = field(default_factory=list)
 
@@ -77,18 +79,19 @@ def _scan(
 ) -> list[VolumeRecord]:
     found: dict[str, VolumeRecord] = {}
     for name, (_, path) in configured_pools(config, layout.default_pool).items():
-        try:
-            entries = list(labels.read_pool(name, path))
-        except OSError as error:
-            result.left_alone.append(f"pool {name}: cannot read {explain(error)}")
-            continue
-        for entry in entries:
-            if isinstance(entry, Path):
-                result.left_alone.append(f"{entry}: it has no label of ours")
+        for entry in labels.read_pool(name, path):
+            if isinstance(entry, OSError):
+                result.left_alone.append(f"pool {name}: cannot read {explain(entry)}")
+                # A pool that has never been used has no folder.
+                result.is_complete &= isinstance(entry, FileNotFoundError)
+            elif isinstance(entry, Path):
+                result.left_alone.append(printable(f"{entry}: it has no label of ours"))
             elif (namesake := known.get(entry.id) or found.get(entry.id)) is None:
                 found[entry.id] = entry
             elif namesake.nonce != entry.nonce:
                 result.left_alone.append(f"{entry.folder}: {namesake.folder} has the same id")
+            elif not namesake.folder.exists():  # its pool was moved
+                found[entry.id] = replace(namesake, pool_path=entry.pool_path)
     result.adopted = list(found)
     return list(found.values())
 

@@ -12,15 +12,26 @@ from gpunode.volumes.folder import read_label
 from gpunode.volumes.record import VolumeRecord
 
 
-def read_pool(name: str, path: Path) -> Iterator[VolumeRecord | Path]:
-    """Yields a record for each labelled volume, and the path of anything else."""
-    for entry in sorted(set(os.listdir(path)) - {POOL_MARKER, "lost+found"}):
-        label = read_label(path / entry)
-        is_ours = (path / entry).lstat().st_uid == os.geteuid() and not (path / entry).is_symlink()
-        if label and is_ours and label.id == entry and label.backend in BACKENDS:
-            yield _rebuild(label, name, path)
-        else:
-            yield path / entry
+def read_pool(name: str, path: Path) -> Iterator[VolumeRecord | Path | OSError]:
+    """Yields a record for each labelled volume, the path of anything else, and each error."""
+    try:
+        entries = sorted(set(os.listdir(path)) - {POOL_MARKER, "lost+found"})
+    except OSError as error:
+        yield error
+        return
+    for entry in entries:
+        try:
+            yield _read_entry(name, path / entry)
+        except OSError as error:
+            yield error
+
+
+def _read_entry(pool: str, folder: Path) -> VolumeRecord | Path:
+    label = read_label(folder)
+    is_ours = folder.lstat().st_uid == os.geteuid() and not folder.is_symlink()
+    if label and is_ours and label.id == folder.name and label.backend in BACKENDS:
+        return _rebuild(label, pool, folder.parent)
+    return folder
 
 
 def _rebuild(label: VolumeRecord, pool: str, path: Path) -> VolumeRecord:
