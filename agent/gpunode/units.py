@@ -9,7 +9,7 @@ from msgspec import Meta
 
 from gpunode.errors import Invalid
 
-KIB, MIB, GIB, TIB, PIB = (1024**power for power in range(1, 6))
+KIB, MIB, GIB, TIB, PIB = 2**10, 2**20, 2**30, 2**40, 2**50
 MAX_SIZE = 2**53  # beyond this, many JSON readers lose digits
 
 Size = Annotated[

@@ -3,8 +3,9 @@
 import os
 import shutil
 import signal
+import sqlite3
 import subprocess
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import pytest
@@ -239,6 +240,30 @@ class TestMount(PoolContract):
         assert node.admin.put("/v1/volumes/second", {"size": 1}).problem == (409, "no_capacity")
         disks.fill(data / "large")
         assert "volume_over_size" not in node.restart().conditions()  # a start looks at once
+
+    def test_a_filesystem_with_a_lost_volume_is_not_given_out_again(self, node):
+        create(node, 1)
+        node.stop()
+        with closing(sqlite3.connect(node.layout.store)) as store, store:
+            store.execute("DELETE FROM records WHERE kind = 'volume'")
+        answer = node.start().admin.put("/v1/volumes/second", {"size": 1})
+        assert answer.problem == (409, "unsupported")
+
+    def test_another_disk_in_its_place_is_not_taken_for_a_deleted_volume(self, node, settings):
+        create(node, 1)
+        run("mount", "-t", "tmpfs", "other", settings["path"])
+        answer = node.admin.delete(VOLUME)
+        run("umount", settings["path"])
+        assert answer.problem == (503, "unavailable")
+        until(lambda: status(node)["phase"] == "ready")
+
+    def test_a_claim_that_a_full_disk_keeps_from_the_label_is_reported(self, node):
+        data = create(node, 1)
+        disks.fill(data / "large")
+        assert node.admin.put(f"{VOLUME}/claims/job").status == 201
+        assert "volume_label_stale" in node.conditions()
+        (data / "large").unlink()
+        until(lambda: "volume_label_stale" not in node.conditions())
 
 
 def test_a_mount_pool_refuses_what_is_not_an_empty_mount_point(agents, disk, tmp_path):

@@ -8,8 +8,8 @@ import typer
 
 from gpunode import config
 from gpunode.cli import output
-from gpunode.host.lock import own_root
 from gpunode.errors import Unavailable
+from gpunode.host.lock import own_root
 from gpunode.layout import Layout
 
 

@@ -152,7 +152,7 @@ class Pools:
         if disk is None:
             return 0
         if BACKENDS[sites[name].backend].takes_whole_pool:
-            return int(disk.total // MIB * MIB)
+            return disk.total // MIB * MIB
         if config.capacity:
             return config.capacity
         together = _on_same_disk(name, pools, sites)
