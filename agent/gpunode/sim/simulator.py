@@ -104,6 +104,8 @@ class Simulator:
     def _make_load_file(self) -> None:
         """CUDA programs of any user share it, and have it mapped, so it is never replaced."""
         path = self.folder / "load"
+        if path.exists() and path.stat().st_size == _LOAD_FILE_SIZE:
+            return  # its disk may be read-only by now
         path.touch()
         path.chmod(0o666)
         os.truncate(path, _LOAD_FILE_SIZE)
