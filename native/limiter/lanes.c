@@ -123,29 +123,28 @@ void lane_wait_for_room(struct lane *lane)
         batch = (unsigned)(batch * BATCH_TIME / took) + 1;
     else if (took < BATCH_TIME / 2 && batch < MAX_BATCH)
         batch = batch * 2 < MAX_BATCH ? batch * 2 : MAX_BATCH;
-    lane->current = older;
-    lane->batch = batch;
-    lane->left = batch - 1;
-    lane->batch_started = at;
+    atomic_store_explicit(&lane->current, older, memory_order_relaxed);
+    atomic_store_explicit(&lane->batch, batch, memory_order_relaxed);
+    atomic_store_explicit(&lane->left, batch - 1, memory_order_relaxed);
+    atomic_store_explicit(&lane->batch_started, at, memory_order_relaxed);
 }
 
 void lane_record(struct lane *lane, CUstream stream)
 {
     unsigned current = lane->current; /* as an index, GCC would read it without atomicity */
     real.cuEventRecord(lane->events[current], stream);
-    lane->launches++;
+    atomic_store_explicit(&lane->may_be_busy, true, memory_order_release);
 }
 
 static bool is_busy(struct lane *lane)
 {
-    uint64_t launches = lane->launches;
-    if (launches == lane->idle_at_launch)
+    if (!atomic_exchange(&lane->may_be_busy, false))
         return false;
-    for (int i = 0; i < 2; i++)
-        if (real.cuEventQuery(lane->events[i]) == CUDA_ERROR_NOT_READY)
-            return true;
-    lane->idle_at_launch = launches;
-    return false;
+    bool busy = real.cuEventQuery(lane->events[0]) == CUDA_ERROR_NOT_READY ||
+                real.cuEventQuery(lane->events[1]) == CUDA_ERROR_NOT_READY;
+    if (busy)
+        lane->may_be_busy = true;
+    return busy;
 }
 
 bool lanes_are_busy(int card)

@@ -13,8 +13,7 @@ struct lane {
     CUevent events[2]; /* the end of the current batch of launches, and of the one before */
     _Atomic unsigned current, left, batch;
     _Atomic int64_t batch_started;
-    _Atomic uint64_t launches;
-    uint64_t idle_at_launch; /* the monitor's: nothing to ask until `launches` passes this */
+    _Atomic bool may_be_busy; /* set by a launch, and cleared by the monitor before it asks */
 };
 
 /* NULL, with the reason in `error`, if the stream's work cannot be followed. */
