@@ -1,0 +1,105 @@
+"""The transfer process: prepares as the agent's user, becomes the job's, and only then copies.
+
+The job's user may be unable to read the agent's code, so nothing is imported after the change.
+"""
+
+import fcntl
+import os
+import pwd
+import resource
+import signal
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from gpunode.buffers.transfer.engine import Engine
+from gpunode.buffers.transfer.order import Order, Report
+from gpunode.buffers.transfer.tally import Tally
+from gpunode.errors import Error, Forbidden, Unavailable, explain
+from gpunode.host import libc
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_DUMPABLE = 4
+_NICENESS = 10
+_REPORT_INTERVAL = 0.2
+
+
+def main(agent: int) -> None:
+    _die_with(agent)
+    order = msgspec.json.decode(sys.stdin.buffer.read(), type=Order)
+    tally = Tally(carry_on=order.direction == "out")
+    try:
+        _take_lock(Path(order.lock))
+        engine = Engine(order, tally)
+        _set_limits()
+        _become(order.uid, order.gid)
+        _die_with(agent)  # the change of user cleared it
+    except (Error, OSError) as error:
+        tally.fail(error if isinstance(error, Error) else Unavailable(explain(error)))
+    else:
+        _supervise(engine, tally)
+    _send(Report(progress=tally.progress(), is_last=True, failure=tally.failure()))
+    os._exit(0)  # the thread that counts may still be waiting on a slow source
+
+
+def _supervise(engine: Engine, tally: Tally) -> None:
+    signal.signal(signal.SIGTERM, lambda *_: tally.stop())
+    copying = threading.Thread(target=engine.copy)
+    copying.start()
+    copying.join(_REPORT_INTERVAL)
+    if copying.is_alive():
+        threading.Thread(target=engine.count, daemon=True).start()
+    while copying.is_alive():
+        _send(Report(progress=tally.progress()))
+        copying.join(_REPORT_INTERVAL)
+
+
+def _send(report: Report) -> None:
+    sys.stdout.buffer.write(msgspec.json.encode(report) + b"\n")
+    sys.stdout.buffer.flush()
+
+
+def _die_with(agent: int) -> None:
+    libc.call("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    if os.getppid() != agent:
+        os._exit(1)
+
+
+def _take_lock(path: Path) -> None:
+    """Waits for a predecessor that is still dying. Held until this process ends."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    fcntl.flock(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), fcntl.LOCK_EX)
+
+
+def _set_limits() -> None:
+    os.nice(_NICENESS)
+    os.umask(0)
+    # A walk holds three descriptors for each level of a tree.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    with suppress(OSError):  # the agent's protection from the OOM killer is not for a job's work
+        Path("/proc/self/oom_score_adj").write_text("0")
+
+
+def _become(uid: int, gid: int) -> None:
+    if os.geteuid() == 0:
+        try:
+            groups = os.getgrouplist(pwd.getpwuid(uid).pw_name, pwd.getpwuid(uid).pw_gid)
+        except KeyError:
+            groups = []
+        os.setgroups(list({gid, *groups}))
+        os.setresgid(gid, gid, gid)
+        os.setresuid(uid, uid, uid)
+    elif uid != os.geteuid():
+        raise Forbidden(
+            f"the agent runs as uid {os.geteuid()}, so it cannot copy as uid {uid}; run it as root"
+        )
+    # Whatever fs.suid_dumpable says, the user may not trace this process or read its memory.
+    libc.call("prctl", _PR_SET_DUMPABLE, 0, 0, 0, 0)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

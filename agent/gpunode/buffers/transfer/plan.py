@@ -1,0 +1,125 @@
+"""Turns an order's copies, and the lines of its lists, into pairs of whole paths."""
+
+import io
+import os
+import shlex
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from gpunode.buffers import places
+from gpunode.buffers.models import Copy
+from gpunode.buffers.transfer import paths
+from gpunode.buffers.transfer.landing import Place
+from gpunode.buffers.transfer.local import open_source
+from gpunode.buffers.transfer.order import Order
+from gpunode.buffers.transfer.tally import Missing, Tally, trying_to
+from gpunode.errors import Invalid
+
+_MAX_LINE = 16384
+
+
+class Pair(NamedTuple):
+    source: str
+    destination: str
+    type: str | None
+    written: str  # the source as the order has it
+
+
+def pairs(order: Order, tally: Tally) -> Iterator[Pair]:
+    for copy in order.copies:
+        with tally.recording(copy.source):
+            tally.check()
+            if copy.type == "list":
+                yield from _listed(copy.source, order, tally)
+            else:
+                yield _resolve(copy, order)
+
+
+@contextmanager
+def named_source(path: str, kind: str | None) -> Iterator[tuple[Place, os.stat_result]]:
+    """A source that the job names is followed if it is a link, unlike the links below it."""
+    with trying_to(f"read {path}"):
+        try:
+            parent, name = paths.open_parent(path)
+        except FileNotFoundError:
+            raise Missing(f"{path} does not exist") from None
+    with paths.closing(parent):
+        with trying_to(f"read {path}"):
+            found = paths.look(parent, name)
+        if found is None:
+            raise Missing(f"{path} does not exist")
+        paths.refuse_proc(found, path)
+        if not (stat.S_ISDIR(found.st_mode) or stat.S_ISREG(found.st_mode)):
+            raise Invalid(f"{path} is a device, FIFO or socket; name a file or a directory")
+        require_type(path, kind, "directory" if stat.S_ISDIR(found.st_mode) else "file")
+        yield Place(parent, name, path), found
+
+
+def require_type(path: str, wanted: str | None, actual: str) -> None:
+    if wanted not in (None, actual):
+        raise Invalid(f"{path} is a {actual}, not a {wanted}; write type={actual}")
+
+
+@contextmanager
+def named_target(path: str) -> Iterator[Place]:
+    with trying_to(f"write to {path}"):
+        parent, name = paths.open_parent(path, make=True)
+    with paths.closing(parent):
+        yield Place(parent, name, path)
+
+
+def file_destination(pair: Pair) -> str:
+    """A file lands inside a destination that is a directory, or is written as one."""
+    is_folder = pair.destination.endswith(("/", "/.")) or os.path.isdir(pair.destination)
+    name = pair.source.rpartition("/")[2]
+    return f"{pair.destination.rstrip('/')}/{name}" if is_folder else pair.destination
+
+
+def _resolve(copy: Copy, order: Order) -> Pair:
+    assert copy.destination is not None
+    if order.direction == "in":
+        sides = copy.source, _in_buffer(copy.destination, order)
+    else:
+        sides = _in_buffer(copy.source, order), copy.destination
+    return Pair(*sides, copy.type, copy.source)
+
+
+def _in_buffer(inner: str, order: Order) -> str:
+    return places.resolve(inner, order.env).removesuffix("/.")
+
+
+def _listed(source: str, order: Order, tally: Tally) -> Iterator[Pair]:
+    path = source if source.startswith("/") else _in_buffer(source, order)
+    with (
+        named_source(path, "file") as (place, _),
+        trying_to(f"read {path}"),
+        open(open_source(place), encoding="utf-8", errors="surrogateescape") as file,
+    ):
+        for number, line in enumerate(iter(lambda: file.readline(_MAX_LINE), ""), 1):
+            tally.check()
+            if len(line) == _MAX_LINE or "\0" in line:
+                raise Invalid(f"{path}, line {number}: this is not a list of paths in UTF-8")
+            try:
+                if copy := _parse(line.removeprefix("\ufeff")):
+                    yield _resolve(places.normalise(copy, order.direction), order)
+            except Invalid as error:
+                tally.fail(Invalid(f"{path}, line {number}: {error.detail}"))
+
+
+def _parse(line: str) -> Copy | None:
+    text = io.StringIO(line)
+    lexer = shlex.shlex(text, posix=True)
+    lexer.whitespace_split, lexer.commenters = True, ""  # shlex would cut the name `run#2` short
+    words: list[str] = []
+    try:
+        while not line[text.tell() :].lstrip().startswith("#"):
+            if (word := lexer.get_token()) is None:
+                break
+            words.append(word)
+    except ValueError:
+        raise Invalid("a quote is not closed") from None
+    if words and len(words) != 2:
+        raise Invalid("write SOURCE DESTINATION, with quotes around a path that has spaces")
+    return Copy(source=words[0], destination=words[1]) if words else None
