@@ -9,7 +9,9 @@ Every call has a deadline. A call is sent again only where that cannot do its wo
 import asyncio
 import random
 import ssl
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import aclosing
+from datetime import datetime
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 from urllib.parse import quote
@@ -19,6 +21,7 @@ import msgspec
 from gpunode.layout import Layout
 from gpunode.models import (
     AutoGrow,
+    Buffer,
     Cleared,
     Cordon,
     Driver,
@@ -26,6 +29,7 @@ from gpunode.models import (
     Gpu,
     HealthEvent,
     Injection,
+    Needs,
     Node,
     Pool,
     Release,
@@ -41,6 +45,7 @@ __all__ = ["ApiError", "Client", "ClientError", "Unreachable"]
 T = TypeVar("T")
 
 _SETTLED_PHASES = ("ready", "failed")
+_SETTLED_BUFFER_PHASES = ("staged-in", "running", "staged-out", "failed")
 
 
 class _Items(msgspec.Struct, Generic[T]):
@@ -94,7 +99,7 @@ class Client:
         """With `after`, answers once the revision passes it, or after `wait` seconds."""
         return await self._call("GET", "/v1/state", State, after=after, wait=wait)
 
-    async def watch(self, *, refresh: float = 30) -> AsyncIterator[State]:
+    async def watch(self, *, refresh: float = 30) -> AsyncGenerator[State, None]:
         """Yields the state now, at each change, and at least every `refresh` seconds.
 
         It outlasts restarts and outages of the agent, and ends only if the agent refuses.
@@ -309,6 +314,82 @@ class Client:
     async def delete_share(self, share_id: str, *, force: bool = False) -> None:
         await self._call("DELETE", _path("shares", share_id), object, force=force)
 
+    async def buffers(self) -> list[Buffer]:
+        return (await self._call("GET", "/v1/buffers", _Items[Buffer])).items
+
+    async def buffer(self, buffer_id: str) -> Buffer:
+        return await self._call("GET", _path("buffers", buffer_id), Buffer)
+
+    async def create_buffer(
+        self,
+        buffer_id: str,
+        *,
+        uid: int,
+        gid: int,
+        script: str | None = None,
+        het_component: int | None = None,
+        needs: Needs | None = None,
+        expected_start: datetime | None = None,
+        time_limit: float | None = None,
+        wait: float | None = None,
+        dry_run: bool = False,
+    ) -> Buffer:
+        """Like every buffer write it returns at once, or with `wait` once its step has ended.
+
+        A step that fails raises nothing: the phase is then `failed`, with `status.error`.
+        """
+        body = {"uid": uid, "gid": gid, "script": script, "het_component": het_component}
+        times = {"expected_start": expected_start, "time_limit": time_limit}
+        whole = {**msgspec.to_builtins(needs or Needs()), **body, **msgspec.to_builtins(times)}
+        path = _path("buffers", buffer_id)
+        return await self._call("PUT", path, Buffer, body=whole, wait=wait, dry_run=dry_run)
+
+    async def reschedule_buffer(
+        self,
+        buffer: Buffer,
+        *,
+        expected_start: datetime | None = None,
+        time_limit: float | None = None,
+    ) -> Buffer:
+        """What is not given stays. It is refused if the spec has changed since it was read."""
+        spec = msgspec.structs.replace(
+            buffer.spec,
+            expected_start=expected_start or buffer.spec.expected_start,
+            time_limit=time_limit or buffer.spec.time_limit,
+        )
+        path, body = _path("buffers", buffer.id), msgspec.to_builtins(spec)
+        return await self._call("PUT", path, Buffer, body=body, generation=buffer.generation)
+
+    async def stage_in_buffer(self, buffer_id: str, *, wait: float | None = None) -> Buffer:
+        """Tries a failed stage-in again."""
+        return await self._call("POST", _path("buffers", buffer_id, "stage-in"), Buffer, wait=wait)
+
+    async def begin_buffer(self, buffer_id: str) -> Buffer:
+        return await self._call("POST", _path("buffers", buffer_id, "begin"), Buffer)
+
+    async def revoke_buffer(self, buffer_id: str) -> Buffer:
+        return await self._call("POST", _path("buffers", buffer_id, "revoke"), Buffer)
+
+    async def stage_out_buffer(self, buffer_id: str, *, wait: float | None = None) -> Buffer:
+        return await self._call("POST", _path("buffers", buffer_id, "stage-out"), Buffer, wait=wait)
+
+    async def delete_buffer(
+        self, buffer_id: str, *, hurry: bool = False, wait: float | None = None
+    ) -> Buffer | None:
+        """Returns the buffer if `wait` ran out first. `hurry` gives up unsaved results."""
+        path = _path("buffers", buffer_id)
+        return await self._call("DELETE", path, Buffer, hurry=hurry, wait=wait)
+
+    async def wait_for_buffer(self, buffer_id: str) -> Buffer | None:
+        """Waits, without a deadline and through restarts, for its step to end. None: it is gone."""
+        async with aclosing(self.watch()) as states:
+            while True:
+                if (buffers := (await anext(states)).buffers) is None:
+                    raise ApiError("unavailable", "the agent cannot read its store")
+                buffer = next((buffer for buffer in buffers if buffer.id == buffer_id), None)
+                if buffer is None or buffer.status.phase in _SETTLED_BUFFER_PHASES:
+                    return buffer
+
     async def epochs(self) -> list[Epoch]:
         return (await self._call("GET", "/v1/epochs", _Items[Epoch])).items
 
@@ -333,7 +414,7 @@ class Client:
             "If-Match": None if generation is None else f'"{generation}"',
         }
         request = Request(method, path, query, headers, body)
-        timeout = self._timeout + query.get("wait", 0)
+        timeout = self._timeout + (query.get("wait") or 0)
         return await self._transport.call(request, model, timeout, self._retries if retry else 0)
 
 

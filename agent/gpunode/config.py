@@ -16,6 +16,8 @@ from gpunode.layout import SYSTEM_CONFIG, Layout
 from gpunode.units import Size
 
 Seconds = Annotated[float, Meta(ge=0.01, le=86400)]
+Deadline = Annotated[float, Meta(ge=0.01, le=30 * 86400)]
+Users = list[str | int]  # names, uids, or "*"
 Role = Literal["admin", "reader"]
 XidClass = Literal["ignore", "restart_job", "inspect", "reset", "reboot", "replace"]
 PolledCheck = Literal[
@@ -121,6 +123,40 @@ class VolumesConfig(Struct, frozen=True):
     interval: Seconds = 10.0
 
 
+class S3Config(Struct, frozen=True):
+    endpoint: str
+    users: Users
+    region: str = "us-east-1"
+    credentials_file: Path | None = None
+    buckets: list[str] | None = None
+
+
+class DeadlinesConfig(Struct, frozen=True):
+    setup: Deadline = 300.0
+    stage_in: Deadline = 86400.0
+    post_run: Deadline = 300.0
+    stage_out: Deadline = 86400.0
+    teardown: Deadline = 300.0
+
+
+class BuffersConfig(Struct, frozen=True):
+    allow_users: Users = field(default_factory=lambda: ["*"])
+    deny_users: Users = []
+    allow_root: bool = False
+    persistent_users: Users = []
+    user_limit: Size | None = None
+    user_limits: dict[str, Size] = {}
+    transfers: Annotated[int, Meta(ge=1, le=64)] = 4
+    deadlines: DeadlinesConfig = field(default_factory=DeadlinesConfig)
+    s3: dict[str, S3Config] = {}
+
+    def __post_init__(self) -> None:
+        for name, s3 in self.s3.items():
+            strict.require_id(name, "endpoint name")
+            if not re.fullmatch(r"https?://[^/\s@]+(/\S*)?", s3.endpoint):
+                raise Invalid(f"buffers.s3.{name}.endpoint must be a URL, as in https://s3.example")
+
+
 class MetricsConfig(Struct, frozen=True):
     public: bool = True
     dcgm_names: bool = False
@@ -141,6 +177,7 @@ class Config(Struct, frozen=True):
     shares: SharesConfig = field(default_factory=SharesConfig)
     pools: dict[str, PoolConfig] = {}
     volumes: VolumesConfig = field(default_factory=VolumesConfig)
+    buffers: BuffersConfig = field(default_factory=BuffersConfig)
     metrics: MetricsConfig = field(default_factory=MetricsConfig)
     log: LogConfig = field(default_factory=LogConfig)
 

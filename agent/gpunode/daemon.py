@@ -12,6 +12,7 @@ from gpunode.api import tls
 from gpunode.api.access import Credentials
 from gpunode.api.app import Api
 from gpunode.api.listeners import listening
+from gpunode.buffers.manager import Buffers
 from gpunode.conditions import Condition
 from gpunode.config import Config
 from gpunode.driver.manager import DriverManager
@@ -65,6 +66,7 @@ class Daemon:
             driver=driver,
             volumes=volumes,
             shares=shares,
+            buffers=Buffers(config, layout, store, volumes),
             cdi=CdiSpecs(config, layout, store, driver, volumes, shares),
         )
         self._api = Api(self._node, credentials, config.metrics)
@@ -92,6 +94,7 @@ class Daemon:
                     node.driver.run(),
                     node.volumes.run(),
                     node.shares.run(),
+                    node.buffers.run(),
                     node.cdi.run(),
                     self._systemd.feed_watchdog(),
                     self._report(),
@@ -156,6 +159,7 @@ class Daemon:
         self._node.driver.reconfigure(config)
         self._node.volumes.reconfigure(config)
         self._node.shares.reconfigure(config)
+        self._node.buffers.reconfigure(config)
         self._node.cdi.reconfigure(config)
 
     def _use_current_tls(self, connection: ssl.SSLObject, name: str | None, _: object) -> None:

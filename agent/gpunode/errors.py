@@ -1,5 +1,6 @@
 """Every failure that a user should read as one line, each with its stable API code."""
 
+import errno
 from typing import ClassVar
 
 
@@ -64,6 +65,13 @@ class TooLarge(Error):
 
 class Unavailable(Error):
     code = "unavailable"
+
+
+def as_error(cause: Error | OSError) -> Error:
+    if isinstance(cause, Error):
+        return cause
+    is_full = cause.errno in (errno.ENOSPC, errno.EDQUOT)
+    return (NoCapacity if is_full else Unavailable)(explain(cause))
 
 
 def explain(error: BaseException) -> str:

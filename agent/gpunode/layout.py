@@ -30,6 +30,9 @@ class Layout:
         self.shares = self.run / "shares"
         self.turns = self.run / "turns"
         self.limiter = self.run / "limiter"
+        self.buffers = self.run / "buffers"
+        self.persistent_buffers = self.run / "persistent"
+        self.transfer_locks = self.run / "transfers"
         self.driver_volumes = self.run / "driver"
 
 

@@ -1,5 +1,15 @@
 """Every model of the HTTP API. With `gpunode.client`, this is the public Python API."""
 
+from gpunode.buffers.models import (
+    Buffer,
+    BufferFailure,
+    BufferSpec,
+    BufferStatus,
+    Copy,
+    Needs,
+    NewPersistent,
+    Progress,
+)
 from gpunode.conditions import Condition
 from gpunode.driver.models import DeviceNode, Driver, Injection, Mount, Skipped
 from gpunode.gpus.models import (
@@ -24,8 +34,13 @@ from gpunode.volumes.models import AutoGrow, Failure, Pool, Volume, VolumeSpec, 
 
 __all__ = [
     "AutoGrow",
+    "Buffer",
+    "BufferFailure",
+    "BufferSpec",
+    "BufferStatus",
     "Cleared",
     "Condition",
+    "Copy",
     "Cordon",
     "DeviceNode",
     "Driver",
@@ -38,11 +53,14 @@ __all__ = [
     "Injection",
     "MigDevice",
     "Mount",
+    "Needs",
+    "NewPersistent",
     "Nic",
     "Node",
     "Pool",
     "Process",
     "Profiling",
+    "Progress",
     "Reason",
     "Release",
     "Room",

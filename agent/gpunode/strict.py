@@ -11,7 +11,7 @@ import tomllib
 from collections.abc import Collection
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeVar, Union, cast, get_args, get_origin
 
 import msgspec
 
@@ -55,8 +55,9 @@ def require_id(text: str, noun: str) -> str:
 
 
 def suggest(word: object, choices: Collection[str]) -> str:
-    if nearest := difflib.get_close_matches(str(word).lower(), choices, n=1):
-        return f"did you mean {nearest[0]!r}?"
+    spellings = {choice.lower(): choice for choice in choices}
+    if nearest := difflib.get_close_matches(str(word).lower()[:200], spellings, n=1):
+        return f"did you mean {spellings[nearest[0]]!r}?"
     return f"choose from {', '.join(choices)}" if choices else "none is accepted here"
 
 
@@ -68,6 +69,10 @@ def _convert(raw: object, kind: Any, path: str, from_text: bool) -> object:
     origin, arguments = get_origin(kind), get_args(kind)
     if origin in (Union, UnionType) and arguments[1:] == (NoneType,):
         return None if raw is None else _convert(raw, arguments[0], path, from_text)
+    if origin is Annotated and get_origin(arguments[0]) is list and isinstance(raw, list):
+        if len(raw) > (most := arguments[1].max_length):
+            raise Invalid(f"{path} has {len(raw)} items, and takes at most {most}", field=path)
+        return _convert(raw, arguments[0], path, from_text)
     if origin is dict and isinstance(raw, dict):
         return {
             _convert(key, arguments[0], path, True): _convert(

@@ -1,3 +1,4 @@
+import os
 import re
 import signal
 import socket
@@ -28,6 +29,10 @@ def operations(agent, document):
     """Each documented operation, with a path that exists."""
     agent.socket.put("/v1/volumes/known", {"size": 1})
     agent.socket.put("/v1/shares/known", {"request": 0.1})
+    agent.reload(buffers={"allow_root": True})
+    agent.socket.put(
+        "/v1/buffers/known?wait=20", {"uid": os.getuid(), "gid": os.getgid(), "size": 1}
+    )
     uuid = agent.gpus()[0]["uuid"]
     return [
         (

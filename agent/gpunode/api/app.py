@@ -8,7 +8,18 @@ import msgspec
 import structlog
 from aiohttp import web
 
-from gpunode.api import cordons, driver, gpus, node, openapi, parsing, problems, shares, volumes
+from gpunode.api import (
+    buffers,
+    cordons,
+    driver,
+    gpus,
+    node,
+    openapi,
+    parsing,
+    problems,
+    shares,
+    volumes,
+)
 from gpunode.api.access import Access, Caller, Credentials
 from gpunode.api.route import Call, Route, Routes, answer
 from gpunode.config import MetricsConfig
@@ -24,7 +35,13 @@ class Api:
         self._node = local
         self._exporter = exporter.Exporter(local, metrics)
         self._routes = Routes(
-            node.routes, gpus.routes, cordons.routes, driver.routes, shares.routes, volumes.routes
+            node.routes,
+            gpus.routes,
+            cordons.routes,
+            driver.routes,
+            shares.routes,
+            volumes.routes,
+            buffers.routes,
         )
         self._routes.add("GET", "/metrics", Access.PUBLIC, {200: "text/plain"})(self.get_metrics)
         self._routes.add("GET", "/openapi.json", Access.PUBLIC, {200: "application/json"})(

@@ -5,7 +5,19 @@ from typing import Annotated
 
 import typer
 
-from gpunode.cli import cordon, driver, epoch, gpus, health, repair, share, sim, status, volume
+from gpunode.cli import (
+    buffer,
+    cordon,
+    driver,
+    epoch,
+    gpus,
+    health,
+    repair,
+    share,
+    sim,
+    status,
+    volume,
+)
 from gpunode.cli.exec import exec_command
 from gpunode.cli.options import command_group
 from gpunode.errors import Invalid
@@ -27,6 +39,7 @@ app.add_typer(health.app, name="health")
 app.add_typer(driver.app, name="driver")
 app.add_typer(share.app, name="share")
 app.add_typer(volume.app, name="volume")
+app.add_typer(buffer.app, name="buffer")
 app.add_typer(epoch.app, name="epoch")
 app.add_typer(sim.app, name="sim")
 

@@ -20,7 +20,8 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")
 
 UNKNOWN = "-"
 
-_STYLES = {"healthy": "green", "ready": "green", "degraded": "yellow", "failed": "bold red"}
+_GOOD = ("healthy", "ready", "staged-in", "running", "staged-out")
+_STYLES = dict.fromkeys(_GOOD, "green") | {"failed": "bold red"}
 _PIPE_WIDTH = 1000  # in a pipe, a row stays on its line
 
 console = Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else _PIPE_WIDTH)
@@ -75,14 +76,24 @@ def state(value: str) -> Text:
     return Text(value, _STYLES.get(value, "yellow"))
 
 
+class Bar:
+    def __init__(self, progress: Progress, description: str) -> None:
+        self._progress = progress
+        self._task = progress.add_task(description, total=None)
+        self.is_shown = not progress.disable
+
+    def __call__(self, description: str, done: int, total: int | None) -> None:
+        words = text(description).plain
+        self._progress.update(self._task, description=words, completed=done, total=total)
+
+
 @contextmanager
-def working(description: str) -> Iterator[None]:
-    """A moving bar on a terminal, for work whose length is not known."""
+def working(description: str) -> Iterator[Bar]:
+    """A bar on a terminal. It only moves to and fro until it is told how much work there is."""
     errors = Console(stderr=True)
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn())
     with Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal) as bar:
-        bar.add_task(description, total=None)
-        yield
+        yield Bar(bar, description)
 
 
 def text(value: object) -> Text:

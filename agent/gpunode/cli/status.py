@@ -1,6 +1,7 @@
 """`gpunode status`."""
 
 from gpunode.cli import output
+from gpunode.cli.buffer import print_buffers
 from gpunode.cli.connection import with_client
 from gpunode.cli.gpus import print_gpus
 from gpunode.cli.share import print_shares
@@ -36,3 +37,6 @@ async def status(client: Client, as_json: output.AsJson = False) -> None:
     if state.volumes:
         output.console.print()
         print_volumes(state.volumes)
+    if state.buffers:
+        output.console.print()
+        print_buffers(state.buffers)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from prometheus_client import Metric, generate_latest
 
 from gpunode.config import MetricsConfig
-from gpunode.metrics import dcgm, gpus, health, nics, shares, volumes
+from gpunode.metrics import buffers, dcgm, gpus, health, nics, shares, volumes
 from gpunode.metrics.families import family
 from gpunode.metrics.requests import RequestCounts
 from gpunode.node.node import LocalNode
@@ -60,6 +60,8 @@ class Exporter:
         yield from nics.collect(state.node.nics)
         yield from shares.collect(state.shares or [])
         yield from volumes.collect(state.pools, state.volumes or [])
+        if state.buffers is not None:
+            yield from buffers.collect(state.buffers)
         yield from self.requests.collect()
         if self.config.dcgm_names:
             yield from dcgm.collect(state.gpus, state.node.hostname, inventory.driver_version)

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from gpunode.buffers.models import Buffer
 from gpunode.conditions import Condition
 from gpunode.gpus.models import Cordon, Gpu
 from gpunode.network.models import Nic
@@ -40,6 +41,7 @@ class State(Struct, frozen=True, kw_only=True):
     pools: list[Pool]
     volumes: list[Volume] | None
     shares: list[Share] | None
+    buffers: list[Buffer] | None
 
 
 class Epoch(Struct, frozen=True):

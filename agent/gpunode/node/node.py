@@ -9,6 +9,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
+from gpunode.buffers.manager import Buffers
 from gpunode.conditions import Condition
 from gpunode.driver.manager import DriverManager
 from gpunode.gpus.inventory import Inventory
@@ -41,6 +42,7 @@ class LocalNode:
     driver: DriverManager
     volumes: Volumes
     shares: Shares
+    buffers: Buffers
     cdi: CdiSpecs
     url: str | None = None
     ready: bool = False
@@ -50,7 +52,7 @@ class LocalNode:
         self.state_json = Rendering(self.store.revision, lambda: msgspec.json.encode(self.state()))
 
     async def become_ready(self) -> None:
-        for done in (self.cdi.published, self.nics.discovered):
+        for done in (self.cdi.published, self.nics.discovered, self.buffers.recovered):
             await done.wait()
         self.ready = True
         self.store.revision.advance()
@@ -69,6 +71,7 @@ class LocalNode:
             *self.cdi.conditions,
             *self.nics.conditions,
             *self.volumes.conditions(),
+            *self.buffers.conditions(),
         ]
 
     def describe(self) -> Node:
@@ -106,6 +109,7 @@ class LocalNode:
             pools=self.volumes.pools.all(),
             volumes=self.volumes.all() if self.store.readable else None,
             shares=self.shares.all() if self.store.readable else None,
+            buffers=self.buffers.all() if self.store.readable else None,
         )
 
     def _in_context(self, gpu: Gpu, slots: dict[str, Slot]) -> Gpu:

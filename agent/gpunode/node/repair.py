@@ -8,6 +8,8 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
+from gpunode.buffers import lifecycle
+from gpunode.buffers.record import BufferRecord
 from gpunode.config import Config
 from gpunode.errors import Unavailable, explain, printable
 from gpunode.gpus.health.journal import Journal
@@ -29,6 +31,7 @@ _FROM_BACKUP: dict[str, type] = {
     "pool": str,
     "health": Journal,
     "share": ShareRecord,
+    "buffer": BufferRecord,
 }
 
 
@@ -100,9 +103,18 @@ def _salvage(layout: Layout) -> dict[Key, str]:
     for source in (layout.store, layout.store.parent / "backup" / LAST_START):
         with suppress(sqlite3.Error, OSError, Unavailable):
             rows = salvage.read_copy(source, layout.run).rows
-            if sound := {key: body for key, body in rows.items() if _is_sound(key, body)}:
+            if sound := {
+                key: _with_care(key, row) for key, row in rows.items() if _is_sound(key, row)
+            }:
                 return sound
     return {}
+
+
+def _with_care(key: Key, body: str) -> str:
+    if key[0] != "buffer":
+        return body
+    record = msgspec.json.decode(body, type=BufferRecord)
+    return msgspec.json.encode(lifecycle.distrust(record)).decode()
 
 
 def _is_sound(key: Key, body: str) -> bool:

@@ -27,9 +27,13 @@ class Revision:
         self.stamp += 1
 
     async def wait_past(self, revision: int, timeout: float | None = None) -> None:
+        await self.wait_until(lambda: self.value > revision, timeout)
+
+    async def wait_until(self, condition: Callable[[], bool], timeout: float | None = None) -> None:
+        """For a condition that changes only with the revision."""
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout):
-                while self.value <= revision and not self._closed:
+                while not condition() and not self._closed:
                     await self._advanced.wait()
 
     def close(self) -> None:

@@ -13,6 +13,7 @@ import msgspec
 
 from gpunode.conditions import Condition
 from gpunode.errors import Unavailable, explain
+from gpunode.host.tasks import to_the_end
 from gpunode.store import salvage
 from gpunode.store.database import LAST_START, Contents, Database, Key
 from gpunode.store.revision import Revision
@@ -120,7 +121,7 @@ class Store:
             if write.fenced and write.epoch is not None:
                 transaction.put(self.epochs, write.caller, write.epoch)
             if transaction.changes and not write.dry_run:
-                await self._commit(transaction)
+                await to_the_end(self._commit(transaction))  # or memory would lag the disk
 
     async def run(self) -> None:
         """Notices when a store that could not be written can be again."""

@@ -1,7 +1,6 @@
 """Brings each volume's disk to its record. Start-up, retries and normal work all come here."""
 
 import asyncio
-import errno
 import time
 from contextlib import suppress
 
@@ -9,7 +8,7 @@ import structlog
 from msgspec.structs import replace
 
 from gpunode.conditions import Condition
-from gpunode.errors import Error, InUse, NoCapacity, Unavailable, explain
+from gpunode.errors import Error, InUse, as_error
 from gpunode.host.tasks import in_thread
 from gpunode.volumes import steps
 from gpunode.volumes.backends.kinds import backend_of
@@ -131,7 +130,7 @@ class Converger:
                 try:
                     outcome = await self._take_step(step, record) or outcome
                 except (Error, OSError) as cause:
-                    error = _as_error(cause)
+                    error = as_error(cause)
                     self._set_fault(volume_id, Failure(step, error.code, error.detail))
                     if self._records.get(volume_id) is record:  # no new wish has come meanwhile
                         return error
@@ -153,7 +152,7 @@ class Converger:
         try:
             await in_thread(steps.label, record)
         except (Error, OSError) as cause:  # a full disk must not stop the step that would free it
-            self._unlabelled[record.id] = _as_error(cause).code
+            self._unlabelled[record.id] = as_error(cause).code
         else:
             self._labelled[record.id] = record
             self._unlabelled.pop(record.id, None)
@@ -190,7 +189,7 @@ class Converger:
         except (Error, OSError) as cause:
             old_spec = replace(record.spec, size=record.size)
             await in_thread(steps.resize, replace(record, spec=old_spec))
-            return await self._withdraw(step, record, _as_error(cause), spec=old_spec)
+            return await self._withdraw(step, record, as_error(cause), spec=old_spec)
         await self._records.update(record.id, size=record.spec.size)
         return None
 
@@ -220,10 +219,3 @@ class Converger:
         else:
             self._faults[volume_id] = fault
         self._revision.advance()
-
-
-def _as_error(cause: Error | OSError) -> Error:
-    if isinstance(cause, Error):
-        return cause
-    is_full = cause.errno in (errno.ENOSPC, errno.EDQUOT)
-    return (NoCapacity if is_full else Unavailable)(explain(cause))

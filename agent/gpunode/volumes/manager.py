@@ -72,6 +72,29 @@ class Volumes:
         """By id, the folder of each volume that a job can use now."""
         return dict(self._converger.paths)
 
+    def is_usable(self, volume_id: str) -> bool:
+        return volume_id in self._converger.paths
+
+    def exists(self, volume_id: str) -> bool:
+        return self._records.get(volume_id) is not None
+
+    def find(self, volume_id: str) -> Volume | None:
+        record = self._records.get(volume_id)
+        return self._describe(record) if record else None
+
+    def ids(self, prefix: str) -> set[str]:
+        return {record.id for record in self._records.values() if record.id.startswith(prefix)}
+
+    def total_size(self, prefixes: tuple[str, ...], uid: int) -> int:
+        return sum(
+            record.reserved
+            for record in self._records.values()
+            if record.spec.uid == uid and record.id.startswith(prefixes)
+        )
+
+    def require_can_give(self, uid: int, gid: int) -> None:
+        rules.require_can_give(uid, gid, self._agent)
+
     async def get(self, volume_id: str) -> Volume:
         if self._converger.is_attached(record := self._records.require(volume_id)):
             await self._usage.refresh(record)

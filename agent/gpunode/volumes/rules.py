@@ -44,12 +44,16 @@ def normalise(request: VolumeRequest, pool: str, step: int, agent: Agent) -> Vol
     )
 
 
-def check_create(spec: VolumeSpec, pool: Pool, agent: Agent) -> None:
-    if agent.uid != 0 and (spec.uid, spec.gid) != (agent.uid, agent.gid):
+def require_can_give(uid: int, gid: int, agent: Agent) -> None:
+    if agent.uid != 0 and (uid, gid) != (agent.uid, agent.gid):
         raise Unsupported(
             f"the agent runs without privileges as {agent.uid}:{agent.gid}, "
-            f"so it cannot give a volume to {spec.uid}:{spec.gid}"
+            f"so it cannot give a volume to {uid}:{gid}"
         )
+
+
+def check_create(spec: VolumeSpec, pool: Pool, agent: Agent) -> None:
+    require_can_give(spec.uid, spec.gid, agent)
     _require_minimum(spec.size, pool)
     _require_room(spec.size, pool)
 

@@ -1,0 +1,112 @@
+"""The buffer's state machine. Every change of phase is one of these pure functions.
+
+    pending -> staging-in -> staged-in <-> running -> post-run -> staging-out -> staged-out
+
+A step that fails leads to `failed`, from where its own request starts it again. Every phase
+leads to `teardown`, and that to the end of the record.
+"""
+
+from datetime import datetime
+
+from msgspec.structs import replace
+
+from gpunode.buffers.models import BufferFailure, Progress
+from gpunode.buffers.record import BufferRecord, Phase
+from gpunode.errors import Conflict, InUse
+
+# The phases in which the agent has work to do, and where that work leads.
+NEXT: dict[Phase, Phase | None] = {
+    "staging-in": "staged-in",
+    "post-run": "staging-out",
+    "staging-out": "staged-out",
+    "teardown": None,
+}
+
+_AFTER_THE_JOB = ("post-run", "stage-out")
+
+
+def holds_results(record: BufferRecord) -> bool:
+    """Whether a job may have written something that is not saved yet."""
+    if record.phase == "failed":
+        return record.error is not None and record.error.step in _AFTER_THE_JOB
+    return record.phase in ("running", "post-run", "staging-out")
+
+
+# What callers ask for. Each returns the record itself where it has been done already.
+
+
+def stage_in(record: BufferRecord) -> BufferRecord:
+    if record.phase in ("pending", "staging-in", "staged-in"):
+        return record
+    if record.phase != "failed" or holds_results(record):
+        raise _refusal(record, "staging in again could overwrite the job's results")
+    return replace(record, phase="pending", error=None)
+
+
+def begin(record: BufferRecord, now: datetime) -> BufferRecord:
+    if record.phase == "running":
+        return record
+    if record.phase != "staged-in":
+        raise _refusal(record, "only a staged-in buffer can begin")
+    return replace(record, phase="running", began=now)
+
+
+def revoke(record: BufferRecord) -> BufferRecord:
+    if record.phase not in ("running", "staged-in"):
+        raise _refusal(record, "only a running buffer can be revoked")
+    return replace(record, phase="staged-in", began=None)
+
+
+def stage_out(record: BufferRecord) -> BufferRecord:
+    if record.phase in ("post-run", "staging-out", "staged-out"):
+        return record
+    if record.phase != "staged-in" and not holds_results(record):
+        raise _refusal(record, "it has nothing to stage out")
+    return replace(record, phase="post-run", error=None, progress=None)
+
+
+def delete(record: BufferRecord, *, hurry: bool) -> BufferRecord:
+    if record.phase == "teardown":
+        return record
+    if holds_results(record) and not hurry:
+        raise InUse(
+            f"buffer {record.id} is {record.phase}, and its results are not saved; "
+            "stage it out first, or give them up with hurry",
+            phase=record.phase,
+        )
+    return replace(record, phase="teardown", error=None)
+
+
+# What the agent's own work leads to.
+
+
+def admit(record: BufferRecord, now: datetime) -> BufferRecord:
+    return replace(record, phase="staging-in", admitted=now)
+
+
+def lose_room(record: BufferRecord) -> BufferRecord:
+    """For a buffer whose room was taken between its admission and the making of its volume."""
+    return replace(record, phase="pending", admitted=None)
+
+
+def finish(record: BufferRecord, progress: Progress | None) -> BufferRecord | None:
+    following = NEXT[record.phase]
+    return following and replace(record, phase=following, progress=progress or record.progress)
+
+
+def fail(record: BufferRecord, failure: BufferFailure, progress: Progress | None) -> BufferRecord:
+    if record.phase == "teardown":  # it is tried again until it works
+        return replace(record, error=failure)
+    return replace(record, phase="failed", error=failure, progress=progress or record.progress)
+
+
+def distrust(record: BufferRecord) -> BufferRecord:
+    """For a record from a backup: its job may have run since, so nothing is copied or removed."""
+    detail = "its record was restored and may be stale; stage it out, or delete it with hurry"
+    failure = BufferFailure(step="post-run", code="unavailable", detail=detail)
+    return replace(record, phase="failed", error=failure)
+
+
+def _refusal(record: BufferRecord, reason: str) -> Conflict:
+    cause = f" ({record.error.step}: {record.error.detail})" if record.error else ""
+    return Conflict(f"buffer {record.id} is {record.phase}{cause}; {reason}", phase=record.phase)

@@ -1,0 +1,113 @@
+"""Buffers as the API takes and shows them. Sizes are bytes."""
+
+from datetime import datetime
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from gpunode.units import Size
+from gpunode.volumes.models import OwnerId
+
+MAX_COPIES = 1000
+MAX_PERSISTENT = 32
+
+_YEAR = 366 * 86400
+UnixTime = Annotated[float, Meta(ge=0, lt=2**33)]
+Moment = Annotated[datetime, Meta(tz=True)]
+
+
+class Copy(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The buffer's side is relative to its path; the other is absolute, or s3://NAME/BUCKET/KEY.
+
+    With no `type`, the source may be a file or a directory. The source of a `list` is a file of
+    source and destination pairs, and it has no destination of its own.
+    """
+
+    source: str
+    destination: str | None = None
+    type: Literal["file", "directory", "list"] | None = None
+
+
+class NewPersistent(Struct, frozen=True, kw_only=True):
+    name: str
+    size: Size
+    pool: str | None = None
+
+
+class Needs(Struct, frozen=True, kw_only=True):
+    """What a job asks for, in a script's directives or field by field."""
+
+    size: Size | None = None
+    pool: str | None = None
+    stage_in: Annotated[list[Copy], Meta(max_length=MAX_COPIES)] = []
+    stage_out: Annotated[list[Copy], Meta(max_length=MAX_COPIES)] = []
+    persistent: Annotated[list[str], Meta(max_length=MAX_PERSISTENT)] = []
+    create_persistent: Annotated[list[NewPersistent], Meta(max_length=MAX_PERSISTENT)] = []
+    destroy_persistent: Annotated[list[str], Meta(max_length=MAX_PERSISTENT)] = []
+
+
+class BufferRequest(Needs, frozen=True, kw_only=True):
+    """Either `script` or the fields that it stands for. `time_limit` is the job's, in seconds."""
+
+    uid: OwnerId
+    gid: OwnerId
+    expected_start: Moment | UnixTime | None = None
+    time_limit: Annotated[float, Meta(gt=0, le=10 * _YEAR)] | None = None
+    script: str | None = None
+    het_component: Annotated[int, Meta(ge=0)] | None = None
+
+
+class BufferSpec(Needs, frozen=True, kw_only=True):
+    """A request with its script turned into fields, and its sizes what the pools can make."""
+
+    uid: int
+    gid: int
+    expected_start: datetime | None = None
+    time_limit: float | None = None
+
+
+class Progress(Struct, frozen=True, kw_only=True):
+    """Of the current or last transfer. The totals are null until all of the source is listed.
+
+    What a retry finds already right counts as done. `rate` is bytes copied a second.
+    """
+
+    bytes: int = 0
+    files: int = 0
+    total_bytes: int | None = None
+    total_files: int | None = None
+    rate: float = 0.0
+
+
+class BufferFailure(Struct, frozen=True, kw_only=True):
+    """`step` is setup, stage-in, post-run, stage-out or teardown.
+
+    `missing` names the sources that do not exist, when all else was copied.
+    """
+
+    step: str
+    code: str
+    detail: str
+    missing: list[str] = []
+
+
+class BufferStatus(Struct, frozen=True, kw_only=True):
+    """`phase` is pending, staging-in, staged-in, running, post-run, staging-out, staged-out,
+    teardown or failed. `path` and `volume` are null for a job with only persistent buffers.
+    """
+
+    phase: str
+    path: str | None
+    volume: str | None = None
+    env: dict[str, str] = {}
+    progress: Progress | None = None
+    estimated_start: datetime | None = None
+    tres: str
+    error: BufferFailure | None = None
+
+
+class Buffer(Struct, frozen=True, kw_only=True):
+    id: str
+    generation: int
+    spec: BufferSpec
+    status: BufferStatus

@@ -1,0 +1,238 @@
+"""`gpunode buffer ...`."""
+
+import asyncio
+import pwd
+from collections.abc import Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gpunode.buffers import directives, needs, script
+from gpunode.cli import output
+from gpunode.cli.connection import with_client
+from gpunode.cli.options import DryRun, Id, command_group
+from gpunode.client import ApiError, Client
+from gpunode.errors import Invalid
+from gpunode.models import Buffer, Copy, Needs, Progress
+from gpunode.units import parse_size
+
+app = command_group("Stage a job's data onto local disks, and its results off them.")
+
+Detach = Annotated[bool, typer.Option("--detach", help="Start it, and do not wait.")]
+Pairs = Annotated[
+    list[str] | None, typer.Option(metavar="SOURCE=DESTINATION", help="May be repeated.")
+]
+
+_REDRAW_SECONDS = 0.2
+
+
+@app.command("list")
+@with_client
+async def list_buffers(client: Client, as_json: output.AsJson = False) -> None:
+    """List the buffers."""
+    (output.print_json if as_json else print_buffers)(await client.buffers())
+
+
+@app.command()
+@with_client
+async def show(client: Client, buffer_id: Id, as_json: output.AsJson = False) -> None:
+    """Show one buffer."""
+    _print_buffer(await client.buffer(buffer_id), as_json)
+
+
+@app.command()
+def check(file: Path, as_json: output.AsJson = False) -> None:
+    """Check a job script's directives. This needs no agent."""
+    text = script.decode(file.read_bytes())
+    found = [directives.parse(text, part) for part in range(script.count_components(text))]
+    if as_json:
+        output.print_json(found)
+        return
+    for part, wanted in enumerate(found):
+        output.print_facts({"Component": part, **_describe(wanted), "TRES": needs.tres(wanted)})
+
+
+@app.command()
+def tres(sizes: str) -> None:
+    """Translate a buffer string, such as lua:2G,4M, to TRES in MiB."""
+    print(needs.translate_to_tres(sizes))
+
+
+@app.command()
+@with_client
+async def create(
+    client: Client,
+    buffer_id: Id,
+    uid: Annotated[int, typer.Option(help="The job's user.")],
+    gid: Annotated[int | None, typer.Option(help="Default: that user's own group.")] = None,
+    script_file: Annotated[
+        Path | None, typer.Option("--script", metavar="FILE", help="A script with directives.")
+    ] = None,
+    het_component: Annotated[int | None, typer.Option(help="Which part of the script.")] = None,
+    size: Annotated[str | None, typer.Option("--size", metavar="SIZE")] = None,
+    pool: Annotated[str | None, typer.Option(help="Needed where there are several.")] = None,
+    stage_in: Pairs = None,
+    stage_out: Pairs = None,
+    expected_start: Annotated[datetime | None, typer.Option(help="Its place in the queue.")] = None,
+    time_limit: Annotated[int | None, typer.Option(help="The job's, in seconds.")] = None,
+    detach: Detach = False,
+    dry_run: DryRun = False,
+    as_json: output.AsJson = False,
+) -> None:
+    """Create a buffer, and stage it in."""
+    buffer = await client.create_buffer(
+        buffer_id,
+        uid=uid,
+        gid=_group_of(uid) if gid is None else gid,
+        script=None if script_file is None else _read(script_file),
+        het_component=het_component,
+        needs=Needs(
+            size=None if size is None else parse_size(size),
+            pool=pool,
+            stage_in=_copies(stage_in),
+            stage_out=_copies(stage_out),
+        ),
+        expected_start=expected_start and expected_start.astimezone(),
+        time_limit=time_limit,
+        dry_run=dry_run,
+    )
+    _print_buffer(buffer if detach or dry_run else await _follow(client, buffer), as_json, dry_run)
+
+
+@app.command("stage-in")
+@with_client
+async def stage_in_again(
+    client: Client, buffer_id: Id, detach: Detach = False, as_json: output.AsJson = False
+) -> None:
+    """Try a failed stage-in again."""
+    buffer = await client.stage_in_buffer(buffer_id)
+    _print_buffer(buffer if detach else await _follow(client, buffer), as_json)
+
+
+@app.command()
+@with_client
+async def begin(client: Client, buffer_id: Id, as_json: output.AsJson = False) -> None:
+    """Claim a staged-in buffer for its job."""
+    _print_buffer(await client.begin_buffer(buffer_id), as_json)
+
+
+@app.command()
+@with_client
+async def revoke(client: Client, buffer_id: Id, as_json: output.AsJson = False) -> None:
+    """Undo `begin`, and keep the data."""
+    _print_buffer(await client.revoke_buffer(buffer_id), as_json)
+
+
+@app.command("stage-out")
+@with_client
+async def save(
+    client: Client, buffer_id: Id, detach: Detach = False, as_json: output.AsJson = False
+) -> None:
+    """Save the job's results, or try that again."""
+    buffer = await client.stage_out_buffer(buffer_id)
+    _print_buffer(buffer if detach else await _follow(client, buffer), as_json)
+
+
+@app.command()
+@with_client
+async def delete(
+    client: Client,
+    buffer_id: Id,
+    hurry: Annotated[bool, typer.Option("--hurry", help="Give up unsaved results.")] = False,
+) -> None:
+    """Cancel a buffer's transfer, and free its space."""
+    with output.working(f"Deleting {buffer_id}"):
+        while left := await client.delete_buffer(buffer_id, hurry=hurry, wait=1):
+            if error := left.status.error:
+                raise ApiError(error.code, f"{error.detail}; the agent keeps trying")
+    output.console.print(f"There is no buffer {buffer_id} now.")
+
+
+def print_buffers(found: Sequence[Buffer]) -> None:
+    rows = (
+        [b.id, b.spec.uid, output.state(b.status.phase), output.size(b.spec.size), _news(b)]
+        for b in found
+    )
+    output.print_table(["buffer", "uid", "phase", "size", "detail"], rows, "No buffers.")
+
+
+def _print_buffer(buffer: Buffer, as_json: bool, dry_run: bool = False) -> None:
+    if as_json:
+        output.print_json(buffer)
+        return
+    status = buffer.status
+    phase = f"dry run: it would be {status.phase}" if dry_run else output.state(status.phase)
+    facts = {"Buffer": buffer.id, "Phase": phase, "Detail": _news(buffer)}
+    owner = f"{buffer.spec.uid}:{buffer.spec.gid}"
+    output.print_facts({**facts, "Owner": owner, **_describe(buffer.spec), **status.env})
+
+
+def _describe(wanted: Needs) -> dict[str, object]:
+    def copies(found: list[Copy]) -> str:
+        return ", ".join(f"{c.source} -> {c.destination or '(a list)'}" for c in found)
+
+    facts = {
+        "Size": wanted.size and output.size(wanted.size),
+        "Pool": wanted.pool,
+        "Stage in": copies(wanted.stage_in),
+        "Stage out": copies(wanted.stage_out),
+        "Attaches": ", ".join(wanted.persistent),
+        "Creates": ", ".join(f"{p.name} ({output.size(p.size)})" for p in wanted.create_persistent),
+        "Destroys": ", ".join(wanted.destroy_persistent),
+    }
+    return {name: fact for name, fact in facts.items() if fact}
+
+
+def _news(buffer: Buffer) -> str | None:
+    status = buffer.status
+    if status.error:
+        return f"{status.error.step}: {status.error.detail}"
+    if status.phase == "pending":
+        start = status.estimated_start
+        return "waits for room" + (f" until about {output.moment(start)}" if start else "")
+    return _progress(status.progress) if status.progress else None
+
+
+def _progress(progress: Progress) -> str:
+    done, rate = output.size(progress.bytes), output.size(int(progress.rate))
+    return f"{progress.files} files, {done}, {rate}/s"
+
+
+async def _follow(client: Client, buffer: Buffer) -> Buffer:
+    """Draws the transfer until its step has ended."""
+    with output.working(buffer.id) as draw:
+        settled = asyncio.create_task(client.wait_for_buffer(buffer.id))
+        while not (await asyncio.wait([settled], timeout=_REDRAW_SECONDS))[0]:
+            if draw.is_shown:
+                buffer = await client.buffer(buffer.id)
+                done = buffer.status.progress or Progress()
+                draw(f"{buffer.status.phase}: {_news(buffer) or ''}", done.bytes, done.total_bytes)
+    if (ended := settled.result()) is None:
+        raise ApiError("not_found", f"buffer {buffer.id} was deleted meanwhile")
+    if error := ended.status.error:
+        raise ApiError(error.code, f"{error.step} failed: {error.detail}")
+    return ended
+
+
+def _read(file: Path) -> str:
+    """Only the directives travel: a script's body may be large, or hold secrets."""
+    return script.leading_comments(script.decode(file.read_bytes()))
+
+
+def _copies(pairs: list[str] | None) -> list[Copy]:
+    copies = []
+    for pair in pairs or []:
+        source, _, destination = pair.rpartition("=")
+        if not (source and destination):
+            raise Invalid(f"{pair!r} is not SOURCE=DESTINATION, as in /shared/data=in")
+        copies.append(Copy(source=source, destination=destination))
+    return copies
+
+
+def _group_of(uid: int) -> int:
+    try:
+        return pwd.getpwuid(uid).pw_gid
+    except (KeyError, OverflowError):
+        raise Invalid(f"uid {uid} has no account here; give --gid too") from None
