@@ -1,27 +1,68 @@
-"""Threads that work through tasks, with a bound on how many may wait."""
+"""Threads that work through a transfer's files, with a bound on how many may wait."""
 
+import os
 import queue
 import threading
 from collections.abc import Callable
+from functools import partial
 
+from gpunode.buffers.transfer import paths
+from gpunode.buffers.transfer.plan import Pair
 from gpunode.buffers.transfer.tally import Tally
+from gpunode.buffers.transfer.walk import Batch, F, walk
+from gpunode.errors import Error, NotFound
+
+_MAX_UNORDERED = 1024
 
 
 class Crew:
-    def __init__(self, size: int, tally: Tally) -> None:
-        self._size, self._tally = size, tally
-        self._tasks: queue.Queue[tuple[Callable[[], None], str | None]] = queue.Queue(2 * size)
-        self._started = 0
+    """Takes work from one thread, which blocks while the crew is behind."""
+
+    def __init__(self, tally: Tally, *, threads: int, batch_files: int) -> None:
+        self._tally, self._unstarted, self._batch_files = tally, threads, batch_files
+        self._tasks: queue.Queue[tuple[Callable[[], None], str | None]] = queue.Queue(2 * threads)
+        self._destinations: set[str] = set()
 
     def submit(self, task: Callable[[], None], source: str | None = None) -> None:
-        """Blocks while the crew is behind. `source` is what to report if it is missing."""
-        if self._started < self._size:
+        """`source` is what to report if it is missing."""
+        if self._unstarted:
             threading.Thread(target=self._work, daemon=True).start()
-            self._started += 1
+            self._unstarted -= 1
         self._tasks.put((task, source))
+
+    def submit_file(self, copy: Callable[[Pair], None], pair: Pair) -> None:
+        """Single files go side by side, yet of two with one destination the later must win."""
+        if pair.destination in self._destinations or len(self._destinations) >= _MAX_UNORDERED:
+            self.wait()
+        self._destinations.add(pair.destination)
+        self.submit(partial(copy, pair), pair.written)
+
+    def copy_tree(self, top: F, copy: Callable[[F, str, os.stat_result], None]) -> None:
+        """Returns once `copy` has been called for each file and link."""
+
+        def work(folder: F, batch: Batch) -> None:
+            try:
+                for name, found in batch:
+                    self._tally.check()
+                    try:
+                        copy(folder, name, found)
+                    except Error as error:
+                        # A file that was deleted since the listing is no longer part of the source.
+                        if not isinstance(error, NotFound) or paths.look(folder.descriptor, name):
+                            self._tally.fail(error)
+            finally:
+                folder.release()
+
+        def take(folder: F, batch: Batch) -> None:
+            folder.hold()
+            self.submit(partial(work, folder, batch))
+
+        walk(top, self._tally, take, self._batch_files)
+        self.wait()
 
     def wait(self) -> None:
         self._tasks.join()
+        self._destinations.clear()
 
     def _work(self) -> None:
         while True:

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from gpunode.buffers.transfer import landing, paths
 from gpunode.buffers.transfer.landing import LARGE, Landing, Place
+from gpunode.buffers.transfer.order import Order
 from gpunode.buffers.transfer.tally import Meter, Tally, fault
 from gpunode.errors import Unavailable
 from gpunode.units import MIB
@@ -36,9 +37,10 @@ def open_source(source: Place) -> int:
 
 
 class Copier:
-    def __init__(self, arrivals: Landing, tally: Tally, *, stamps: bool) -> None:
-        """`stamps` is for files in a buffer. Results carry no mark of ours."""
-        self._landing, self._tally, self._stamps = arrivals, tally, stamps
+    def __init__(self, order: Order, arrivals: Landing, tally: Tally) -> None:
+        self._landing, self._tally = arrivals, tally
+        self._user = order.uid, order.gid
+        self._stamps = order.direction == "in"  # results carry no mark of ours
         self._best_way: dict[int, int] = {}
 
     def copy(
@@ -120,10 +122,8 @@ class Copier:
     def _mode(self, found: os.stat_result) -> int:
         """Another's set-id program must not become one that runs as this user."""
         mode = stat.S_IMODE(found.st_mode)
-        if mode & (stat.S_ISUID | stat.S_ISGID):
-            if (found.st_uid, found.st_gid) != (os.geteuid(), os.getegid()):
-                mode &= ~(stat.S_ISUID | stat.S_ISGID)
-        return mode
+        is_own = (found.st_uid, found.st_gid) == self._user
+        return mode if is_own else mode & ~(stat.S_ISUID | stat.S_ISGID)
 
     def _is_right(self, reader: int, target: Place, existing: os.stat_result) -> bool:
         """Size and time prove nothing: a power cut, or a job, can keep both and change the data."""

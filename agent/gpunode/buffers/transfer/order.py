@@ -11,6 +11,7 @@ class Endpoint(Struct, frozen=True, kw_only=True):
     region: str
     credentials_file: str | None  # in AWS's format; read before the change of user
     buckets: list[str] | None  # None allows them all
+    patience: float = 20.0  # seconds for which a failed request is tried again
 
 
 class Order(Struct, frozen=True, kw_only=True):

@@ -7,6 +7,7 @@ that its user cannot reach. So links are resolved here, as text, and the kernel 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from gpunode.errors import Forbidden
 
@@ -29,7 +30,7 @@ def closing(descriptor: int) -> Iterator[int]:
 def open_parent(path: str, *, make: bool = False) -> tuple[int, str]:
     """The folder that really holds `path`, and its name there. `make` makes missing folders."""
     with suppress(FileNotFoundError):
-        os.stat(path)  # the kernel's own verdict, which includes fs.protected_symlinks
+        Path(path).stat()  # the kernel's own verdict, which includes fs.protected_symlinks
     *folders, name = os.path.realpath(path).split("/")[1:]
     with closing(os.open("/", PASS_THROUGH)) as root:
         parent = descend(root, folders, make=make)

@@ -6,6 +6,7 @@ import shlex
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import NamedTuple
 
 from gpunode.buffers import places
@@ -70,11 +71,17 @@ def named_target(path: str) -> Iterator[Place]:
         yield Place(parent, name, path)
 
 
-def file_destination(pair: Pair) -> str:
+def is_s3(path: str) -> bool:
+    return path.startswith("s3://")
+
+
+def into_folder(pair: Pair) -> Pair:
     """A file lands inside a destination that is a directory, or is written as one."""
-    is_folder = pair.destination.endswith(("/", "/.")) or os.path.isdir(pair.destination)
-    name = pair.source.rpartition("/")[2]
-    return f"{pair.destination.rstrip('/')}/{name}" if is_folder else pair.destination
+    path = pair.destination
+    with trying_to(f"write to {path}"):
+        if path.endswith(("/", "/.")) or (not is_s3(path) and Path(path).is_dir()):
+            path = f"{path.rstrip('/')}/{pair.source.rpartition('/')[2]}"
+    return pair._replace(destination=path)
 
 
 def _resolve(copy: Copy, order: Order) -> Pair:
@@ -95,7 +102,7 @@ def _listed(source: str, order: Order, tally: Tally) -> Iterator[Pair]:
     with (
         named_source(path, "file") as (place, _),
         trying_to(f"read {path}"),
-        open(open_source(place), encoding="utf-8", errors="surrogateescape") as file,
+        os.fdopen(open_source(place), encoding="utf-8", errors="surrogateescape") as file,
     ):
         for number, line in enumerate(iter(lambda: file.readline(_MAX_LINE), ""), 1):
             tally.check()
@@ -122,4 +129,8 @@ def _parse(line: str) -> Copy | None:
         raise Invalid("a quote is not closed") from None
     if words and len(words) != 2:
         raise Invalid("write SOURCE DESTINATION, with quotes around a path that has spaces")
-    return Copy(source=words[0], destination=words[1]) if words else None
+    if not words:
+        return None
+    # Asking S3 what each line names would take a round trip, one line after another.
+    is_object = is_s3(words[0]) and words[0].count("/") > 3 and not words[0].endswith("/")
+    return Copy(source=words[0], destination=words[1], type="file" if is_object else None)

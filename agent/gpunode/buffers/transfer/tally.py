@@ -58,12 +58,14 @@ class Tally:
             self._skipped += skipped
             self._files += files
 
-    def set_totals(self, size: int, files: int) -> None:
-        self._totals = size, files
+    def estimate(self, size: int, files: int) -> None:
+        with self._lock:
+            self._totals = self._totals or (size, files)
 
     def finish(self) -> None:
         if self.failure() is None:
-            self.set_totals(self._copied + self._skipped, self._files)
+            with self._lock:
+                self._totals = self._copied + self._skipped, self._files
 
     def stop(self) -> None:
         self.is_stopped = True

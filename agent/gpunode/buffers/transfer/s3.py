@@ -1,0 +1,101 @@
+"""The pairs that have S3 on one side."""
+
+import os
+import stat
+from functools import partial
+
+from gpunode.buffers.transfer import paths, plan
+from gpunode.buffers.transfer.buckets import Buckets
+from gpunode.buffers.transfer.crew import Crew
+from gpunode.buffers.transfer.download import Downloader
+from gpunode.buffers.transfer.landing import Landing, Place
+from gpunode.buffers.transfer.order import Order
+from gpunode.buffers.transfer.plan import Pair
+from gpunode.buffers.transfer.tally import Missing, Tally, trying_to
+from gpunode.buffers.transfer.upload import Uploader
+from gpunode.buffers.transfer.walk import Folder
+
+
+class S3Route:
+    def __init__(self, order: Order, arrivals: Landing, tally: Tally) -> None:
+        self._direction, self._landing, self._tally = order.direction, arrivals, tally
+        self._buckets = Buckets(order.endpoints)
+        self._downloader = Downloader(self._buckets, arrivals, tally)
+        self._uploader = Uploader(self._buckets, tally)
+        self.crew = Crew(tally, threads=16, batch_files=1)
+
+    def start(self, pair: Pair) -> None:
+        if self._direction == "out":
+            self._upload(pair)
+        elif self._is_object(pair):
+            self.crew.submit_file(self._download_file, plan.into_folder(pair))
+        else:
+            self._download_prefix(pair)
+
+    def count(self, pair: Pair, counted: Tally) -> None:
+        key = self._buckets.find(pair.source)
+        single = None if _is_prefix(pair.source) else self._downloader.look(key)
+        for found in [single] if single else self._downloader.objects(key):
+            counted.add(skipped=found.size, files=1)
+
+    def _is_object(self, pair: Pair) -> bool:
+        if _is_prefix(pair.source):
+            plan.require_type(pair.source, pair.type, "directory")
+            return False
+        if pair.type == "file":
+            return True  # the thread that copies it will see
+        if self._downloader.look(self._buckets.find(pair.source)) is None:
+            return False
+        plan.require_type(pair.source, pair.type, "file")
+        return True
+
+    def _download_file(self, pair: Pair) -> None:
+        self._tally.check()
+        key = self._buckets.find(pair.source)
+        if (found := self._downloader.look(key)) is None:
+            if next(self._downloader.objects(key), None):
+                plan.require_type(pair.source, "file", "directory")
+            raise Missing(f"{key} does not exist")
+        with plan.named_target(pair.destination) as target:
+            self._landing.watch(target.folder, target.path)
+            self._downloader.copy(found, target)
+
+    def _download_prefix(self, pair: Pair) -> None:
+        prefix = self._buckets.find(pair.source)
+        self.crew.wait()
+        with plan.named_target(pair.destination) as target, trying_to(f"write to {target.path}"):
+            top = Place(paths.descend(target.folder, [target.name], make=True), ".", target.path)
+        try:
+            self._landing.watch(top.folder, top.path)
+            for found in self._downloader.objects(prefix):
+                self._tally.check()
+                self.crew.submit(partial(self._downloader.copy_below, prefix, found, top))
+        finally:
+            self.crew.wait()
+            os.close(top.folder)
+
+    def _upload(self, pair: Pair) -> None:
+        prefix = self._buckets.find(pair.destination)
+        with plan.named_source(pair.source, pair.type) as (source, found):
+            if not stat.S_ISDIR(found.st_mode):
+                self.crew.submit_file(self._upload_file, plan.into_folder(pair))
+                return
+            self.crew.wait()
+            is_new = not self._uploader.is_in_use(prefix)
+            top = Folder(source)
+
+        def copy(folder: Folder, name: str, found: os.stat_result) -> None:
+            source = folder.place(name)
+            key = prefix.join(source.path.removeprefix(f"{top.path}/"))
+            self._uploader.copy(source, found, key, is_new=is_new)
+
+        self.crew.copy_tree(top, copy)
+
+    def _upload_file(self, pair: Pair) -> None:
+        self._tally.check()
+        with plan.named_source(pair.source, "file") as (source, found):
+            self._uploader.copy(source, found, self._buckets.find(pair.destination), is_new=False)
+
+
+def _is_prefix(url: str) -> bool:
+    return url.endswith("/")
