@@ -2,13 +2,13 @@ import codecs
 import re
 from pathlib import Path
 
-import msgspec
 import pytest
 
 from gpunode import config
 from gpunode.errors import Invalid
 from gpunode.units import TIB
 from tests.support.agent import REPOSITORY
+from tests.support.contract import config_keys
 
 SAMPLE = '[gpus]\ninterval = 2\n\n[pools.fast]\npath = "/nvme/données"\ncapacity = "2 tib"\n'
 
@@ -82,8 +82,4 @@ def test_the_shipped_config_is_valid_with_every_example_switched_on(load):
 
 def test_the_manual_names_every_key():
     manual = (REPOSITORY / "docs/configuration.md").read_text()
-    for section in msgspec.structs.fields(config.Config):
-        is_pools = section.name == "pools"
-        prefix = "pools.NAME" if is_pools else section.name
-        for key in (config.PoolConfig if is_pools else section.type).__struct_fields__:
-            assert f"`{prefix}.{key}`" in manual
+    assert [key for key in config_keys() if f"`{key}`" not in manual] == []

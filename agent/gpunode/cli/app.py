@@ -15,6 +15,7 @@ from gpunode.cli import (
     repair,
     share,
     sim,
+    slurm,
     status,
     volume,
 )
@@ -41,6 +42,7 @@ app.add_typer(share.app, name="share")
 app.add_typer(volume.app, name="volume")
 app.add_typer(buffer.app, name="buffer")
 app.add_typer(epoch.app, name="epoch")
+app.add_typer(slurm.app, name="slurm")
 app.add_typer(sim.app, name="sim")
 
 

@@ -1,0 +1,349 @@
+import fcntl
+import json
+import os
+import signal
+import sqlite3
+import subprocess
+from contextlib import closing, contextmanager
+from datetime import datetime, timedelta
+from pathlib import Path
+
+import pytest
+
+from gpunode.client import Client
+from gpunode.models import Needs
+from gpunode.units import GIB
+from tests.support.agent import Agents, gpunode
+from tests.support.processes import is_running
+from tests.support.waiting import until
+
+ME = {"uid": os.getuid(), "gid": os.getgid()}
+OPEN = {"allow_root": True, "persistent_users": ["*"]}
+POOLS = {"default": {"kind": "directory", "capacity": "10GiB"}}
+
+
+@pytest.fixture(scope="module")
+def shared_node(tmp_path_factory):
+    with Agents(tmp_path_factory.mktemp("buffers")) as made:
+        yield made.start("none", buffers=OPEN)
+
+
+@pytest.fixture
+def node(shared_node):
+    """Each test must end with all of its space given back."""
+    yield shared_node
+    for buffer in shared_node.read("/v1/buffers")["items"]:
+        assert delete(shared_node, buffer["id"], hurry=True).status == 204
+    assert shared_node.read("/v1/pools")["items"][0]["free"] == 10 * GIB
+    layout = shared_node.layout
+    for folder in (layout.buffers, layout.persistent_buffers, layout.transfer_locks):
+        assert list(folder.glob("*")) == []
+
+
+@contextmanager
+def settings(node, **keys):
+    defaults = {"deny_users": [], "allow_users": ["*"], "user_limit": "1P", "deadlines": {}}
+    node.reload(buffers=keys)
+    try:
+        yield
+    finally:
+        node.reload(buffers=OPEN | defaults | {"s3": {}, "transfers": 4})
+
+
+def put(node, name, wait=20, **spec):
+    return node.admin.put(f"/v1/buffers/{name}?wait={wait}", ME | spec)
+
+
+def post(node, name, verb, wait=20):
+    return node.admin.post(f"/v1/buffers/{name}/{verb}?wait={wait}")
+
+
+def delete(node, name, hurry=False, wait=20):
+    return node.admin.delete(f"/v1/buffers/{name}?wait={wait}&hurry={str(hurry).lower()}")
+
+
+def status(node, name):
+    return node.read(f"/v1/buffers/{name}")["status"]
+
+
+def phases(node):
+    return {b["id"]: b["status"]["phase"] for b in node.read("/v1/buffers")["items"]}
+
+
+def saving(destination, source="result"):
+    return {"size": "1G", "stage_out": [{"source": source, "destination": str(destination)}]}
+
+
+def run_job(node, name):
+    Path(post(node, name, "begin").json["status"]["path"], "result").write_text("a week")
+
+
+@contextmanager
+def stalled_transfers(node, name):
+    """Holds the lock that keeps a buffer's transfers apart, as an orphaned one would."""
+    with closing(sqlite3.connect(f"file:{node.layout.store}?mode=ro", uri=True)) as store:
+        query = "SELECT body FROM records WHERE kind = 'buffer' AND id = ?"
+        nonce = json.loads(store.execute(query, [name]).fetchone()[0])["nonce"]
+    node.layout.transfer_locks.mkdir(exist_ok=True)
+    with (node.layout.transfer_locks / nonce).open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def transfers(node):
+    lines = {pid: Path(f"/proc/{pid}/cmdline") for pid in node.children() if is_running(pid)}
+    return [pid for pid, line in lines.items() if b"transfer" in line.read_bytes()]
+
+
+def test_a_scripts_data_is_staged_in_and_its_results_out(node, tmp_path):
+    (tmp_path / "in put").mkdir()
+    (tmp_path / "in put/a").write_text("data")
+    script = (
+        "#!/bin/sh\n#DW jobdw capacity=1G\n"
+        f"#DW stage_in source='{tmp_path}/in put' destination=$DW_JOB_STRIPED/in type=directory\n"
+        f"#DW stage_out source=$DW_JOB_PRIVATE/result destination={tmp_path}/out/ type=file\n"
+    )
+    created = put(node, "job", script=script)
+    staged = created.json["status"]
+    assert (created.status, staged["phase"], staged["tres"]) == (201, "staged-in", "bb/lua=1024")
+    assert (staged["progress"]["files"], staged["progress"]["bytes"]) == (1, 4)
+    assert Path(staged["env"]["DW_JOB_STRIPED"], "in/a").read_text() == "data"
+    assert put(node, "job", script=script.replace("\n", "\r\n")).status == 200
+    assert put(node, "job", **created.json["spec"]).status == 200
+    assert put(node, "job", script=script.replace("1G", "2G")).problem == (409, "conflict")
+
+    run_job(node, "job")
+    assert node.metric("gpunode_buffers", phase="running") == [1]
+    assert delete(node, "job").problem == (409, "in_use")
+    assert node.admin.delete(f"/v1/volumes/{staged['volume']}").problem == (409, "in_use")
+    assert post(node, "job", "stage-out").json["status"]["phase"] == "staged-out"
+    assert (tmp_path / "out/result").read_text() == "a week"
+    assert (delete(node, "job").status, delete(node, "job").status) == (204, 204)
+
+
+def test_a_failed_stage_in_names_its_cause_and_can_be_tried_again(node, tmp_path):
+    copies = [{"source": str(tmp_path / "late"), "destination": "."}]
+    failed = put(node, "job", size="1G", stage_in=copies).json["status"]
+    assert (failed["phase"], failed["error"]["step"]) == ("failed", "stage-in")
+    assert str(tmp_path / "late") in failed["error"]["detail"]
+    for verb in ("begin", "stage-out"):
+        assert post(node, "job", verb).problem == (409, "conflict")
+    (tmp_path / "late").write_text("here now")
+    assert (
+        Path(post(node, "job", "stage-in").json["status"]["path"], "late").read_text() == "here now"
+    )
+
+
+def test_a_failed_stage_out_says_so_and_keeps_the_data(node, tmp_path):
+    (tmp_path / "blocked").write_text("a file where a folder should be")
+    put(node, "job", **saving(tmp_path / "blocked/result"))
+    run_job(node, "job")
+    assert post(node, "job", "stage-out").json["status"]["error"]["step"] == "stage-out"
+    assert "blocked" in node.conditions()["buffer_unsaved"]
+    assert delete(node, "job").problem == (409, "in_use")
+    assert post(node, "job", "stage-in").problem == (409, "conflict")
+    (tmp_path / "blocked").unlink()
+    assert post(node, "job", "stage-out").json["status"]["error"] is None
+    assert (tmp_path / "blocked/result").read_text() == "a week"
+    assert "buffer_unsaved" not in node.conditions()
+
+
+def test_a_result_that_was_never_written_is_named(node, tmp_path):
+    put(node, "job", **saving(tmp_path))
+    error = post(node, "job", "stage-out").json["status"]["error"]
+    assert (error["code"], error["missing"]) == ("not_found", ["result"])
+
+
+def test_waiting_buffers_start_in_order_of_expected_start_as_space_frees(node):
+    put(node, "first", size="8G", time_limit=3600)
+    post(node, "first", "begin")
+    for name, size, start in [("late", "6G", 300), ("soon", "6G", 100), ("small", "1G", 200)]:
+        waiting = put(node, name, 0, size=size, expected_start=start, time_limit=60)
+        assert (waiting.status, waiting.json["status"]["phase"]) == (201, "pending")
+    assert put(node, "huge", size="11G").problem == (409, "no_capacity")
+    first, soon, late = (
+        datetime.fromisoformat(status(node, name)["estimated_start"])
+        for name in ("first", "soon", "late")
+    )
+    assert timedelta(hours=1) <= soon - first < timedelta(hours=1, seconds=30)
+    assert late - soon == timedelta(seconds=60)
+    assert put(node, "late", 0.05, size="6G", expected_start=300, time_limit=60).status == 202
+
+    delete(node, "first", hurry=True)
+    until(lambda: phases(node) == {"late": "pending", "small": "staged-in", "soon": "staged-in"})
+    node.reload(pools={"default": {"kind": "directory", "capacity": "5GiB"}})
+    assert "late needs 6 GiB" in until(lambda: node.conditions().get("buffer_too_large"))
+    node.reload(pools={"default": {"kind": "directory", "capacity": "13GiB"}})
+    until(lambda: phases(node)["late"] == "staged-in")
+    node.reload(pools=POOLS)
+    until(lambda: "pool_overcommitted" in node.conditions())
+
+
+async def test_a_waiting_buffer_can_be_moved_up_the_queue(node):
+    async with Client.local(node.root) as client:
+        await client.create_buffer("holder", **ME, needs=Needs(size=5 * GIB), wait=20)
+        await client.create_buffer("large", **ME, needs=Needs(size=6 * GIB))
+        small = await client.create_buffer("small", **ME, needs=Needs(size=GIB))
+        assert small.status.phase == "pending"
+        sooner = datetime.now().astimezone() - timedelta(days=1)
+        moved = await client.reschedule_buffer(small, expected_start=sooner)
+        assert moved.generation == small.generation + 1
+        assert (await client.wait_for_buffer("small")).status.phase == "staged-in"
+    grown = node.admin.put("/v1/buffers/small", ME | {"size": "2G"}, If_Match=moved.generation)
+    assert grown.problem == (409, "conflict")
+
+
+def test_the_config_says_who_may_have_what(node):
+    uid = ME["uid"]
+    s3 = {"endpoint": "http://s3.invalid", "users": [uid], "buckets": ["a"]}
+    from_s3 = {"size": 1, "stage_in": [{"source": "s3://lake/b/key", "destination": "."}]}
+    for keys, spec, code, complaint in [
+        ({"allow_root": False}, {"size": 1, "gid": 0}, "forbidden", "allow_root"),
+        ({"deny_users": [uid]}, {"size": 1}, "forbidden", "deny_users"),
+        ({"allow_users": ["someone"]}, {"size": 1}, "forbidden", "allow_users"),
+        ({"user_limit": "1G"}, {"size": "2G"}, "no_capacity", "limit is 1 GiB"),
+        (
+            {"persistent_users": []},
+            {"script": "#BB create_persistent name=a capacity=1G"},
+            "forbidden",
+            "persistent_users",
+        ),
+        ({"s3": {"lakes": s3}}, from_s3, "invalid", "did you mean 'lakes'"),
+        ({"s3": {"lake": s3 | {"users": []}}}, from_s3, "forbidden", "s3.lake.users"),
+        ({"s3": {"lake": s3}}, from_s3, "forbidden", "s3.lake.buckets"),
+    ]:
+        with settings(node, **keys):
+            refusal = put(node, "job", **spec).json
+        assert (refusal["code"], complaint in refusal["detail"]) == (code, True), refusal
+
+
+def test_a_user_at_their_limit_waits_until_it_is_raised(node):
+    with settings(node, user_limit="3G"):
+        put(node, "a", size="2G")
+        assert put(node, "b", 0, size="2G").json["status"]["phase"] == "pending"
+    until(lambda: phases(node)["b"] == "staged-in")
+
+
+@pytest.mark.parametrize(
+    ("spec", "complaint"),
+    [
+        ({}, "needs a size, or a script"),
+        ({"script": "echo"}, "no #DW or #BB directive"),
+        ({"script": "#DW jobdw capacity=1G", "size": 1}, "either a script"),
+        ({"script": "\n#DW jobwd"}, "line 2: unknown directive 'jobwd'; did you mean 'jobdw'?"),
+        ({"size": 1, "pool": "defualt"}, "did you mean 'default'"),
+        ({"size": 1, "het_component": 0}, "needs a script"),
+        ({"size": 1, "expected_start": "tomorrow"}, "expected_start"),
+        (saving("/a", source="../b"), "stage_out[0]: '../b' leaves the buffer"),
+        (saving("/a", source="/etc/shadow"), "leaves the buffer"),
+        (saving("http://host/a"), "must be an absolute path"),
+        ({"size": 1, "stage_in": [{"source": "/a", "dest": "b"}]}, "'stage_in[0].dest'"),
+        ({"size": 1, "persistent": ["a"] * 33}, "takes at most 32"),
+    ],
+)
+def test_a_bad_spec_is_refused_by_name(node, spec, complaint):
+    refusal = put(node, "job", **spec)
+    assert (refusal.problem, complaint in refusal.json["detail"]) == ((400, "invalid"), True), (
+        refusal
+    )
+    assert phases(node) == {}
+
+
+def test_a_dry_run_answers_as_the_node_would_and_makes_nothing(node):
+    answer = node.admin.put("/v1/buffers/job?dry_run=true", ME | {"size": "1G"})
+    assert (answer.status, answer.json["spec"]["pool"], phases(node)) == (201, "default", {})
+
+
+def test_a_persistent_buffer_outlives_its_jobs_and_is_its_owners_alone(node, tmp_path):
+    (tmp_path / "set").write_text("data")
+    attach, destroy = "#DW persistentdw name=my-set\n", "#BB destroy_persistent name=my-set"
+    assert put(node, "early", script=attach).problem == (404, "not_found")
+    fill = f"#DW stage_in source={tmp_path}/set destination=$DW_PERSISTENT_STRIPED_my_set"
+    made = put(
+        node, "maker", script=f"#BB create_persistent name=my-set capacity=2G\n{attach}{fill}"
+    )
+    assert (made.json["status"]["path"], made.json["status"]["tres"]) == (None, "bb/lua=0")
+    folder = put(node, "user", script=attach).json["status"]["env"]["DW_PERSISTENT_STRIPED_my_set"]
+    delete(node, "maker")
+    assert Path(folder, "set").read_text() == "data"
+    assert put(node, "destroyer", script=destroy).json["status"]["error"]["code"] == "in_use"
+    delete(node, "user")
+    assert node.read("/v1/volumes/persistent.my-set")["status"]["claims"] == []
+    for script in (attach, destroy):
+        stranger = put(node, "stranger", script=script, uid=ME["uid"] + 1)
+        assert stranger.json["code"] == ("forbidden" if ME["uid"] == 0 else "unsupported")
+    assert post(node, "destroyer", "stage-in").json["status"]["phase"] == "staged-in"
+    assert node.read("/v1/volumes")["items"] == []
+
+
+def test_transfers_take_turns_end_at_their_deadline_and_are_cancelled_by_a_delete(node, tmp_path):
+    for name in "ab":
+        put(node, name, **saving(tmp_path / name))
+        run_job(node, name)
+    with stalled_transfers(node, "a"):
+        with settings(node, deadlines={"stage_out": 0.3}):
+            assert (
+                "deadlines.stage_out"
+                in post(node, "a", "stage-out").json["status"]["error"]["detail"]
+            )
+        with settings(node, transfers=1):
+            post(node, "a", "stage-out", 0)
+            (stalled,) = until(lambda: transfers(node))
+            assert post(node, "b", "stage-out", 0.5).status == 202
+            assert transfers(node) == [stalled]
+            assert delete(node, "a", hurry=True).status == 204
+            assert not is_running(stalled)
+            until(lambda: phases(node) == {"b": "staged-out"})
+    assert os.listdir(tmp_path) == ["b"]
+
+
+def test_a_teardown_waits_for_a_process_that_the_job_left_behind(node):
+    path = put(node, "job", size="1G").json["status"]["path"]
+    with subprocess.Popen(["cat"], cwd=path, stdin=subprocess.PIPE) as leftover:
+        assert delete(node, "job", wait=0).status == 204
+        assert f"process {leftover.pid}" in until(lambda: node.conditions().get("buffer_stuck"))
+        assert put(node, "job", 0, size="1G").problem == (409, "conflict")
+    assert put(node, "job", size="1G").status == 201
+
+
+def test_a_kill_in_mid_transfer_ends_the_child_and_the_next_start_finishes_it(node, tmp_path):
+    put(node, "job", **saving(tmp_path / "saved"))
+    run_job(node, "job")
+    with stalled_transfers(node, "job"):
+        post(node, "job", "stage-out", 0)
+        (child,) = until(lambda: transfers(node))
+        node.stop(signal.SIGKILL)
+        until(lambda: not is_running(child))
+    node.start()
+    until(lambda: phases(node) == {"job": "staged-out"})
+    assert (tmp_path / "saved").read_text() == "a week"
+
+
+def test_after_a_repair_no_buffer_is_trusted_to_be_saved(agents, tmp_path):
+    node = agents.start("none", buffers=OPEN)
+    put(node, "job", **saving(tmp_path / "saved"))
+    node.restart()  # the backup knows it as staged-in
+    run_job(node, "job")
+    lost = put(node, "newer", size="1G").json["status"]["volume"]
+    node.stop()
+    node.layout.store.write_bytes(b"junk" * 2000)
+    gpunode("repair", "--root", node.root, "--config", node.config_file)
+    assert lost in node.start().conditions()["buffer_lost"]
+    assert delete(node, "job").problem == (409, "in_use")
+    post(node, "job", "stage-out")
+    assert (tmp_path / "saved").read_text() == "a week"
+
+
+def test_the_commands_take_a_buffer_through_its_life(node, tmp_path):
+    owner = ["--uid", ME["uid"], "--gid", ME["gid"]]
+    saves = ["--size", "1G", "--stage-out", f"result={tmp_path}/saved"]
+    assert "staged-in" in node.cli("buffer", "create", "job", *owner, *saves).stdout
+    failed = node.cli("buffer", "stage-out", "job")
+    assert (failed.returncode, "stage-out failed" in failed.stderr) == (1, True)
+    Path(status(node, "job")["path"], "result").write_text("a week")
+    assert "1 files, 6 B" in node.cli("buffer", "stage-out", "job").stdout
+    assert node.cli("buffer", "delete", "job").returncode == 0
+
+    (tmp_path / "job.sh").write_text("#DW jobdw capacity=1G\n#SBATCH hetjob\n#DW jobdw capacity=")
+    refused = gpunode("buffer", "check", tmp_path / "job.sh")
+    assert (refused.returncode, "line 3: capacity needs a value" in refused.stderr) == (2, True)

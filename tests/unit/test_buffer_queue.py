@@ -1,0 +1,36 @@
+from datetime import UTC, datetime, timedelta
+
+from gpunode.buffers.queue import Release, Waiting, admit, estimate
+
+NOW = datetime(2030, 1, 1, tzinfo=UTC)
+CAPACITY = {"fast": 10, "slow": 10, 1000: 6}
+
+
+def waiting(name, size, pool="fast", uid=1, time_limit=None):
+    amounts = {pool: size, uid: size}
+    return Waiting(name, amounts, amounts, NOW, time_limit)
+
+
+def later(seconds):
+    return NOW + timedelta(seconds=seconds)
+
+
+def test_nobody_overtakes_in_one_pool_and_other_pools_go_on():
+    queue = [waiting("a", 3), waiting("big", 8), waiting("small", 1), waiting("b", 1, "slow")]
+    assert admit(queue, {"fast": 5, "slow": 5}, CAPACITY) == ["a", "b"]
+
+
+def test_a_user_at_their_limit_holds_up_only_their_own_buffers():
+    queue = [waiting("a", 5, uid=1000), waiting("b", 1, uid=1000), waiting("other", 5)]
+    assert admit(queue, {"fast": 10, 1000: 2}, CAPACITY) == ["other"]
+
+
+def test_a_buffer_that_its_pool_has_become_too_small_for_holds_up_nobody():
+    assert admit([waiting("big", 11), waiting("a", 1)], {"fast": 10}, CAPACITY) == ["a"]
+
+
+def test_estimates_follow_the_time_limits_of_those_ahead():
+    queue = [waiting("a", 6, time_limit=50), waiting("b", 8), waiting("c", 3)]
+    releases = [Release(later(100), {"fast": 4}), Release(later(-5), {"fast": 1})]
+    starts = estimate(queue, {"fast": 5}, CAPACITY, releases, NOW)
+    assert starts == {"a": NOW, "b": later(100)}  # b has no limit, so c's start is unknown
