@@ -1,4 +1,4 @@
-"""The entry point of the `gpunode` command. The daemon and the other commands load apart."""
+"""The entry point of the `gpunode` command. The daemon, hooks and other commands load apart."""
 
 import signal
 import sys
@@ -14,6 +14,10 @@ def main() -> None:
             from gpunode.cli.run import run
 
             run(sys.argv[2:])
+        elif sys.argv[1:3] == ["slurm", "hook"]:
+            from gpunode.slurm import hooks  # slurmctld waits for some of them with its locks held
+
+            hooks.main(sys.argv[3:])
         else:
             from gpunode.cli.app import app
 

@@ -1,0 +1,1 @@
+"""The adapter to Slurm: a client of the agents, like any other master."""

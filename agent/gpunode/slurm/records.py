@@ -1,0 +1,101 @@
+"""What the hooks tell each other: one file for each attempt of a job, and the nodes' pools."""
+
+import re
+import secrets
+from datetime import datetime
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from gpunode.buffers.models import Needs
+from gpunode.errors import NotFound, Unavailable
+from gpunode.host.files import write_if_changed
+from gpunode.volumes.models import Pool
+
+T = TypeVar("T")
+
+
+class Attempt(Struct, kw_only=True):
+    """From one setup to its teardown. A requeue repeats the job's id, but never `buffer_id`."""
+
+    buffer_id: str
+    job: int
+    uid: int
+    gid: int
+    needs: Needs
+    symbols: dict[str, str] = {}
+    het_job: int | None = None
+    het_component: int = 0
+    nodes: list[str] = []  # a node is recorded before its agent is asked for anything
+    allocated: datetime | None = None
+    restarts: int = 0
+    unsaved: bool = False  # the job may have run, and its stage-out has not succeeded
+    ended: bool = False
+
+
+class NodePools(Struct, frozen=True):
+    seen: datetime
+    pools: list[Pool]
+
+
+def new_buffer_id(cluster: str, job: int) -> str:
+    return f"slurm.{cluster}.{job}.{secrets.token_hex(2)}"
+
+
+def job_of(buffer_id: str, cluster: str) -> int | None:
+    """None for a buffer of another cluster or master."""
+    match = re.fullmatch(rf"slurm\.{re.escape(cluster)}\.([0-9]+)\.[0-9a-f]{{4}}", buffer_id)
+    return int(match[1]) if match else None
+
+
+class Records:
+    def __init__(self, folder: Path) -> None:
+        self._attempts = folder / "attempts"
+        self._pools = folder / "pools.json"
+
+    def attempts(self, job: int | None = None) -> list[Attempt]:
+        names = sorted(self._attempts.iterdir()) if self._attempts.exists() else []
+        paths = [path for path in names if path.match(f"slurm.*.{job or '*'}.????.json")]
+        return [attempt for path in paths if (attempt := _read(path, Attempt))]
+
+    def find(self, buffer_id: str) -> Attempt | None:
+        return _read(self._path(buffer_id), Attempt)
+
+    def current(self, job: int) -> Attempt:
+        for attempt in self.attempts(job):
+            if not attempt.ended:
+                return attempt
+        raise NotFound(f"{self._attempts} has no record of job {job}'s setup")
+
+    def save(self, attempt: Attempt) -> None:
+        write_if_changed(self._path(attempt.buffer_id), msgspec.json.encode(attempt), 0o600)
+
+    def forget(self, attempt: Attempt) -> None:
+        self._path(attempt.buffer_id).unlink(missing_ok=True)
+
+    def pools(self) -> dict[str, NodePools]:
+        return _read(self._pools, dict[str, NodePools]) or {}
+
+    def save_pools(self, nodes: dict[str, NodePools]) -> None:
+        write_if_changed(self._pools, msgspec.json.encode(nodes))
+
+    def pools_by_name(self) -> dict[str, list[Pool]]:
+        by_name: dict[str, list[Pool]] = {}
+        for node in self.pools().values():
+            for pool in node.pools:
+                by_name.setdefault(pool.name, []).append(pool)
+        return by_name
+
+    def _path(self, buffer_id: str) -> Path:
+        return self._attempts / f"{buffer_id}.json"
+
+
+def _read(path: Path, model: type[T]) -> T | None:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=model)
+    except FileNotFoundError:
+        return None
+    except msgspec.DecodeError as error:
+        raise Unavailable(f"{path} is damaged ({error}); move it away") from None

@@ -1,0 +1,92 @@
+"""A job script between its author, Slurm's reading of it and ours. All pure."""
+
+import re
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from gpunode import strict
+from gpunode.buffers import directives
+from gpunode.buffers.models import Copy, Needs
+from gpunode.buffers.script import at_line, decode, read
+from gpunode.errors import Invalid
+from gpunode.units import MIB, format_size, round_up
+
+Largest = Mapping[str, int]  # each pool's capacity on the node where it is largest
+
+
+def check(script: str, pools: Largest) -> None:
+    """Refuses what no node could give, for which Slurm would let the job wait for ever."""
+    needs = directives.parse(script)
+    if needs.size:
+        _choose_pool(needs.size, needs.pool, pools)
+    for persistent in needs.create_persistent:
+        _choose_pool(persistent.size, persistent.pool, pools)
+
+
+def respell(script: bytes, pools: Largest) -> bytes:
+    """Rewrites the directives so that Slurm reads them as we do. Each line keeps its number."""
+    found = read(decode(script))
+    lines = script.splitlines(keepends=True)
+    for index, line in enumerate(lines[: found[-1].line if found else 0]):
+        if not line.startswith((b"#", b"\n")):  # Slurm would read no further
+            lines[index] = b"#" + line
+    for directive in found:
+        last = first = directive.line - 1
+        while lines[last].rstrip().endswith(b"\\") and last + 1 < len(lines):
+            last += 1
+        text = _for_slurm(directive.text, directive.line, pools)
+        lines[first] = text.encode() + b"\n"
+        lines[first + 1 : last + 1] = [b"#\n"] * (last - first)
+    return b"".join(lines)
+
+
+def expand(needs: Needs, symbols: Mapping[str, str]) -> Needs:
+    """Replaces %j and its kin in parsed paths. A value stays one harmless part of one name."""
+    values = {key: _harmless(value) for key, value in symbols.items()} | {"%": "%"}
+
+    def path(text: str) -> str:
+        return re.sub(r"%(.)", lambda match: values.get(match[1], match[0]), text)
+
+    def copy(old: Copy) -> Copy:
+        destination = old.destination and path(old.destination)
+        return replace(old, source=path(old.source), destination=destination)
+
+    stage_in, stage_out = list(map(copy, needs.stage_in)), list(map(copy, needs.stage_out))
+    return replace(needs, stage_in=stage_in, stage_out=stage_out)
+
+
+def _harmless(value: str) -> str:
+    return re.sub(r"[^\w .,+=@-]", "_", value) if value.strip(".") else "_"
+
+
+def _for_slurm(text: str, line: int, pools: Largest) -> str:
+    """Slurm charges the job for every `capacity=` on a #DW line, in just that letter case."""
+    verb = "".join(text.lower().split()[:1])
+    if verb == "jobdw":
+        needs = directives.parse("#\n" * (line - 1) + f"#DW {text}")
+        size = round_up(needs.size or 0, MIB)
+        try:
+            pool = _choose_pool(size, needs.pool, pools)
+        except Invalid as error:
+            raise at_line(line, error) from None
+        return f"#DW jobdw capacity={size // MIB}MiB pool={pool}"
+    if verb.startswith("stage_") and "capacity=" in text:  # in a path
+        return f"#BB {text}"
+    return f"#DW {text.replace('capacity=', 'CAPACITY=')}"
+
+
+def _choose_pool(size: int, named: str | None, pools: Largest) -> str:
+    if not pools:
+        raise Invalid("no pool is known yet; an operator must run `gpunode slurm pools`")
+    pool = named or (next(iter(pools)) if len(pools) == 1 else "default")
+    if named is None and pool not in pools:
+        raise Invalid(f"there are several pools; add pool={' or pool='.join(sorted(pools))}")
+    if pool not in pools:
+        raise Invalid(f"unknown pool {pool!r}; {strict.suggest(pool, pools)}")
+    if size > pools[pool]:
+        raise Invalid(
+            f"capacity is for each node, and no node has {format_size(size)} in pool {pool}; "
+            f"the most is {format_size(pools[pool])}"
+        )
+    return pool
