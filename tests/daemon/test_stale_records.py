@@ -41,10 +41,14 @@ def test_a_record_from_before_the_create_ended_gives_way_to_the_label(agents):
 def test_a_folder_without_its_label_keeps_its_room_until_it_is_forgotten(agents):
     agent = agents.start("none")
     data = create(agent)
-    (data.parent / "label.json").unlink()
-
+    label = (data.parent / "label.json").rename(agent.root / "label")
     assert agent.admin.delete(VOLUME).problem == (503, "unavailable")
-    assert "--forget" in agent.read(VOLUME)["status"]["error"]["detail"]
+    until(lambda: agent.read(VOLUME)["status"]["phase"] == "failed")
+    label = label.rename(data.parent / "label.json")
+    until(lambda: agent.read(VOLUME)["status"]["phase"] == "ready")  # the refusal left no wish
+
+    label.unlink()
+    assert "--forget" in agent.admin.delete(VOLUME).json["detail"]
     assert agent.cli("volume", "delete", "v", "--forget").returncode == 0
     assert (data / "checkpoint").read_text() == "a week"
 

@@ -1,5 +1,6 @@
 """Tables for people, JSON for scripts."""
 
+import io
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -24,13 +25,15 @@ _GOOD = ("healthy", "ready", "staged-in", "running", "staged-out")
 _STYLES = dict.fromkeys(_GOOD, "green") | {"failed": "bold red"}
 _PIPE_WIDTH = 1000  # in a pipe, a row stays on its line
 
+if isinstance(sys.stdout, io.TextIOWrapper):
+    sys.stdout.reconfigure(errors="backslashreplace")  # a path may not fit the locale
 console = Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else _PIPE_WIDTH)
 
 
 def print_json(value: object) -> None:
     """A list is wrapped as the API wraps it."""
     value = {"items": value} if isinstance(value, list) else value
-    print(msgspec.json.format(msgspec.json.encode(value)).decode())
+    sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(value)) + b"\n")
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], empty: str = "") -> None:

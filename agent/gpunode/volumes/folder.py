@@ -27,9 +27,12 @@ class VolumeFolder:
         self._hidden = self.path.with_name(f".{record.nonce}")
         self._lock: tuple[int, ...] = ()
 
-    def is_ours(self) -> bool:
+    def own_label(self) -> VolumeRecord | None:
         label = read_label(self.path)
-        return label is not None and label.nonce == self._record.nonce
+        return label if label and label.nonce == self._record.nonce else None
+
+    def is_ours(self) -> bool:
+        return self.own_label() is not None
 
     def make(self) -> None:
         if self.is_ours():

@@ -168,8 +168,13 @@ class Volumes:
         users: list[str] = []
         if (known := self._records.get(volume_id)) and not known.deleting and not forget:
             write.require_permission("delete", self.pools.name_of(known))
-            with suppress(OSError):  # without /proc, only the kernel's own refusal protects it
+            try:
                 users = await in_thread(steps.users, known)
+            except OSError:
+                pass  # without /proc, only the kernel's own refusal protects it
+            except steps.LabelLost:
+                self._converger.reattach(volume_id)  # that fails, so that it can be forgotten
+                raise
 
         def decide(record: VolumeRecord | None) -> VolumeRecord | None:
             write.require_permission("delete", self.pools.name_of(record) if record else None)

@@ -1,6 +1,5 @@
 """Each step that brings a volume's disk to its record. They block, and can be repeated."""
 
-import os
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -10,16 +9,20 @@ from gpunode.host import mounts
 from gpunode.host.holders import holders
 from gpunode.volumes.backends.base import Backend
 from gpunode.volumes.backends.kinds import backend_of
-from gpunode.volumes.folder import read_label
+from gpunode.volumes.backends.whole_mount import entries
+from gpunode.volumes.folder import VolumeFolder
 from gpunode.volumes.record import VolumeRecord
 
 _OR_FORGET = "put that right, or drop the record with --forget"
 
 
+class LabelLost(Unavailable):
+    """The volume's folder is there, but nothing shows that it is still this volume's."""
+
+
 def later_state(record: VolumeRecord) -> VolumeRecord | None:
     """A label follows its record, so one that is ahead means that an old store was restored."""
-    label = read_label(record.folder)
-    if label is None or label.nonce != record.nonce:
+    if (label := VolumeFolder(record).own_label()) is None:
         return None
     if label.generation > record.generation or (label.size and not record.size):
         return replace(label, pool_path=record.pool_path, deleting=False)
@@ -28,13 +31,12 @@ def later_state(record: VolumeRecord) -> VolumeRecord | None:
 
 def create(record: VolumeRecord) -> None:
     backend = _on_its_disk(record)
-    if backend.takes_whole_pool:
-        own = {record.id, f".{record.nonce}", "lost+found"}
-        if others := set(os.listdir(record.pool_path)) - own:
-            raise Unsupported(
-                f"{record.pool_path} holds files that are not this volume's, such as "
-                f"{min(others)}; empty it first, or adopt a lost volume with `gpunode repair`"
-            )
+    own = {record.id, f".{record.nonce}"}
+    if backend.takes_whole_pool and (others := entries(Path(record.pool_path)) - own):
+        raise Unsupported(
+            f"{record.pool_path} holds files that are not this volume's, such as "
+            f"{min(others)}; empty it first, or adopt a lost volume with `gpunode repair`"
+        )
     backend.folder.make()
     with backend.folder.held():
         backend.create()
@@ -63,17 +65,23 @@ def users(record: VolumeRecord) -> list[str]:
         raise Unavailable(f"the disk of pool {record.spec.pool} is read-only")
     if backend.takes_whole_pool and record.size and not record.folder.exists():
         raise Unavailable(f"the disk at {record.pool_path} is not this volume's; {_OR_FORGET}")
+    _require_label(backend)
     return holders(backend.data_path)
 
 
 def delete(record: VolumeRecord) -> None:
     backend = _on_its_disk(record)
+    _require_label(backend)
     if backend.folder.is_ours():
         with backend.folder.held():
             backend.detach()
-    elif record.size and record.folder.exists():
-        raise Unavailable(f"{record.folder} has lost its label and is left alone; {_OR_FORGET}")
     backend.folder.remove()
+
+
+def _require_label(backend: Backend) -> None:
+    folder = backend.folder
+    if backend.record.size and folder.path.exists() and not folder.is_ours():
+        raise LabelLost(f"{folder.path} has lost its label and is left alone; {_OR_FORGET}")
 
 
 def _on_its_disk(record: VolumeRecord) -> Backend:

@@ -10,6 +10,10 @@ from gpunode.volumes.folder import is_hidden_folder, read_label
 from gpunode.volumes.rules import Direction, Resizing
 
 
+def entries(pool_path: Path) -> set[str]:
+    return set(os.listdir(pool_path)) - {"lost+found"}
+
+
 class WholeMount(Backend):
     kind = "mount"
     takes_whole_pool = True
@@ -18,7 +22,7 @@ class WholeMount(Backend):
     def obstacle(cls, pool_path: Path) -> str | None:
         if not cls.is_present(pool_path):
             return f"{pool_path} is not a mount point; mount its disk there"
-        names = set(os.listdir(pool_path)) - {"lost+found"}
+        names = entries(pool_path)
         if names and not any(
             is_hidden_folder(name) or read_label(pool_path / name) for name in names
         ):

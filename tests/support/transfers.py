@@ -1,0 +1,126 @@
+"""Runs a transfer as the daemon would, and describes trees so that two can be compared."""
+
+import asyncio
+import hashlib
+import os
+import stat
+import tempfile
+from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
+
+from gpunode.buffers import places
+from gpunode.buffers.models import Copy
+from gpunode.buffers.transfer import runner
+from gpunode.buffers.transfer.engine import Engine
+from gpunode.buffers.transfer.order import Order
+from gpunode.buffers.transfer.tally import Tally
+from tests.support import disks
+
+
+class Job:
+    """A user with a buffer and a folder of shared storage. A copy is a tuple of its fields."""
+
+    def __init__(self, folder, uid=None, gid=None, endpoints=None):
+        self.uid, self.gid = uid or os.geteuid(), gid or uid or os.getegid()
+        self.buffer, self.shared = folder / "buffer", folder / "shared"
+        self.lock = folder / "locks/job"
+        self.endpoints = endpoints or {}
+        self.reports = []
+        for path in (self.buffer, self.shared):
+            path.mkdir(parents=True)
+            self.own(path)
+
+    def own(self, top):
+        for path in [top, *top.rglob("*")]:
+            os.chown(path, self.uid, self.gid, follow_symlinks=False)
+
+    def order(self, direction, *copies):
+        fields = ("source", "destination", "type")
+        written = [dict(zip(fields, map(_text, copy), strict=False)) for copy in copies]
+        return Order(
+            direction=direction,
+            uid=self.uid,
+            gid=self.gid,
+            copies=[places.normalise(Copy(**copy), direction) for copy in written],
+            env={places.JOB: str(self.buffer)},
+            endpoints=self.endpoints,
+            lock=str(self.lock),
+        )
+
+    async def run(self, direction, *copies):
+        """In a child process. Returns the last progress."""
+        self.reports.clear()
+        await runner.run(self.order(direction, *copies), self.reports.append)
+        return self.reports[-1]
+
+    @asynccontextmanager
+    async def running(self, direction, *copies):
+        task = asyncio.create_task(self.run(direction, *copies))
+        try:
+            yield task
+        finally:
+            task.cancel()
+            await asyncio.gather(task, return_exceptions=True)
+
+    def copy(self, direction, *copies):
+        """In this process, which is much quicker. Returns the failure, if any."""
+        tally = Tally(carry_on=direction == "out")
+        Engine(self.order(direction, *copies), tally).copy()
+        self.progress = tally.progress()
+        return tally.failure()
+
+
+@contextmanager
+def open_folder():
+    """One that other users can enter, unlike pytest's."""
+    with tempfile.TemporaryDirectory() as name:
+        try:
+            Path(name).chmod(0o755)
+            yield Path(name)
+        finally:
+            disks.clean_up(Path(name))
+
+
+def write(top, files):
+    for name, content in files.items():
+        (top / name).parent.mkdir(parents=True, exist_ok=True)
+        (top / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return top
+
+
+def contents(top):
+    files = [path for path in top.rglob("*") if path.is_file()]
+    return {str(path.relative_to(top)): path.read_text() for path in files}
+
+
+def describe(top):
+    """Each entry's type, mode, time and content."""
+    described = {}
+    for path in top.rglob("*"):
+        found = path.lstat()
+        content = None
+        if stat.S_ISLNK(found.st_mode):
+            content = path.readlink()
+        elif stat.S_ISREG(found.st_mode):
+            with path.open("rb") as file:
+                content = hashlib.file_digest(file, "sha1").digest()
+        described[path.relative_to(top)] = stat.filemode(found.st_mode), found.st_mtime_ns, content
+    return described
+
+
+def rewrite(path):
+    """Changes the first byte, and keeps the size and the time."""
+    found = path.stat()
+    with path.open("r+b") as file:
+        first = file.read(1)[0]
+        file.seek(0)
+        file.write(bytes([first ^ 1]))
+    os.utime(path, ns=(found.st_atime_ns, found.st_mtime_ns))
+
+
+def partial_files(top):
+    return list(top.rglob(".gpunode-*"))
+
+
+def _text(value):
+    return value and str(value)
