@@ -15,6 +15,10 @@ from tests.support.waiting import until
 KEY, SECRET = "test-key", "test-secret-that-no-job-may-read"
 
 
+# Otherwise each bucket takes seven volumes.
+_ONE_VOLUME = {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
+
+
 class Seaweed:
     """Its buckets are `data`, which needs the key, and `public`, which anyone may read."""
 
@@ -47,7 +51,7 @@ class Seaweed:
         command += [f"-{name}={port}" for name, port in self._ports.items()]
         with (self._folder / "weed.log").open("w") as log:
             self.process = subprocess.Popen(
-                command, cwd=self._folder, env={}, stderr=log, stdout=log
+                command, cwd=self._folder, env=_ONE_VOLUME, stderr=log, stdout=log
             )
         try:
             until(self._takes_objects, timeout=60)
@@ -60,7 +64,9 @@ class Seaweed:
         self.process.kill()
         self.process.wait()
         for name, port in self._ports.items():  # no flag moves these
-            Path(f"/tmp/seaweedfs-{name.partition('.')[0]}-grpc-{port}.sock").unlink(missing_ok=True)
+            Path(f"/tmp/seaweedfs-{name.partition('.')[0]}-grpc-{port}.sock").unlink(
+                missing_ok=True
+            )
 
     def bucket(self, name="data"):
         return S3Store(
@@ -72,12 +78,19 @@ class Seaweed:
             retry_config={"max_retries": 0},
         )
 
+    def rclone_env(self):
+        """Gives rclone this server as the remote `lab:`."""
+        remote = {"TYPE": "s3", "PROVIDER": "SeaweedFS", "ENDPOINT": self.url}
+        remote |= {"ACCESS_KEY_ID": KEY, "SECRET_ACCESS_KEY": SECRET}
+        return {"RCLONE_CONFIG": ""} | {f"RCLONE_CONFIG_LAB_{k}": v for k, v in remote.items()}
+
     def _takes_objects(self):
         assert self.process.poll() is None, (self._folder / "weed.log").read_text()[-2000:]
         with suppress(BaseError, OSError):
             socket.create_connection(("127.0.0.1", self.port)).close()
             for name in ("data", "public"):
-                self.bucket(name).put("ready", b"yes")  # an admin's first write makes the bucket
+                # An admin's first write makes the bucket, after a warm-up of 15 s.
+                self.bucket(name).put("ready", b"yes")
             return True
         return False
 

@@ -14,7 +14,9 @@ from gpunode.buffers.transfer import runner
 from gpunode.buffers.transfer.engine import Engine
 from gpunode.buffers.transfer.order import Order
 from gpunode.buffers.transfer.tally import Tally
+from gpunode.host.files import read_attribute
 from tests.support import disks
+from tests.support.processes import children
 
 
 class Job:
@@ -120,6 +122,12 @@ def rewrite(path):
 
 def partial_files(top):
     return list(top.rglob(".gpunode-*"))
+
+
+def transfers_of(parent):
+    """The pids of the transfers that a process has started."""
+    commands = {pid: read_attribute(Path(f"/proc/{pid}/cmdline")) for pid in children(parent)}
+    return [pid for pid, command in commands.items() if "buffers.transfer" in (command or "")]
 
 
 def _text(value):

@@ -46,7 +46,7 @@ def main(agent: int) -> None:
 
 
 def _supervise(engine: Engine, tally: Tally) -> None:
-    signal.signal(signal.SIGTERM, lambda *_: tally.stop())
+    signal.signal(signal.SIGTERM, lambda *_: engine.cancel())
     copying = threading.Thread(target=engine.copy)
     copying.start()
     copying.join(_REPORT_INTERVAL)

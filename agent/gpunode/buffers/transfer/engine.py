@@ -52,6 +52,10 @@ class Engine:
             self._landing.sync()
         self._tally.finish()
 
+    def cancel(self) -> None:
+        self._tally.stop()
+        self._landing.abandon()
+
     def count(self) -> None:
         """A pass of its own, because the copy lists no further ahead than it has to."""
         counted = Tally(carry_on=True)

@@ -46,6 +46,7 @@ class Landing:
         self._writer = hashlib.blake2b(repr(writer).encode(), digest_size=32).digest()
         self._filesystems: dict[int, tuple[int, str]] = {}
         self._lock = threading.Lock()
+        self._unfinished: set[Place] = set()
 
     def watch(self, folder: int, path: str) -> bool:
         """Has `sync` cover a folder. Returns False if it cannot: the user may not read it."""
@@ -73,6 +74,7 @@ class Landing:
         except FileExistsError:
             self.clear(place)
             descriptor = os.open(partial, _CREATE, 0o600, dir_fd=place.folder)
+        self._unfinished.add(place)
         try:
             try:
                 yield descriptor
@@ -84,6 +86,8 @@ class Landing:
         except BaseException:
             self.clear(place)
             raise
+        finally:
+            self._unfinished.discard(place)
 
     def link(self, place: Place, target: str, times: tuple[int, int]) -> None:
         with suppress(OSError):
@@ -105,6 +109,11 @@ class Landing:
         """Removes what an earlier attempt left of this file."""
         with suppress(OSError):
             os.unlink(self._partial(place), dir_fd=place.folder)
+
+    def abandon(self) -> None:
+        """Removes the partial files now: their threads may be in a long sync when the kill comes."""
+        for place in self._unfinished.copy():
+            self.clear(place)
 
     def _partial(self, place: Place) -> str:
         digest = hashlib.blake2b(os.fsencode(place.name), key=self._writer, digest_size=10)

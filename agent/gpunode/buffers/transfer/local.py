@@ -31,7 +31,10 @@ def version(found: os.stat_result) -> tuple[int, ...]:
 
 def open_source(source: Place) -> int:
     try:
-        return os.open(source.name, paths.READ_FILE, dir_fd=source.folder)
+        try:
+            return os.open(source.name, paths.READ_FILE, dir_fd=source.folder)
+        except BlockingIOError:  # a file server's client holds a lease, and is being asked for it
+            return os.open(source.name, paths.READ_FILE & ~os.O_NONBLOCK, dir_fd=source.folder)
     except OSError as error:
         raise fault(f"read {source.path}", error) from None
 

@@ -1,0 +1,268 @@
+"""Transfers to and from SeaweedFS, as a user who cannot read the keys."""
+
+import asyncio
+import os
+import threading
+from contextlib import asynccontextmanager, suppress
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import obstore
+import pytest
+from msgspec.structs import replace
+
+from gpunode.buffers.transfer.order import Endpoint
+from gpunode.errors import Forbidden, Invalid, NotFound, Unavailable
+from gpunode.units import MIB
+from tests.support import conda, disks
+from tests.support.agent import Agents
+from tests.support.seaweed import KEY, SECRET, Seaweed
+from tests.support.transfers import (
+    Job,
+    contents,
+    describe,
+    open_folder,
+    partial_files,
+    rewrite,
+    write,
+)
+from tests.system.commands import run
+
+UID = 54321
+
+
+@pytest.fixture(scope="module")
+def server(network):
+    with open_folder() as folder, Seaweed(network, folder) as started:
+        yield started
+
+
+@pytest.fixture
+def job(server):
+    lab = Endpoint(
+        url=server.url,
+        region="us-east-1",
+        credentials_file=str(server.credentials_file),
+        buckets=None,
+        patience=1,
+    )
+    with open_folder() as folder:
+        yield Job(folder, UID, endpoints={"lab": lab})
+
+
+@pytest.fixture
+def rclone(network, server):
+    program = conda.programs(network, "rclone") / "rclone"
+    return lambda *arguments: run(program, *arguments, env=server.rclone_env())
+
+
+def configure(job, **changes):
+    job.endpoints["lab"] = replace(job.endpoints["lab"], **changes)
+
+
+def files_of(top):
+    return {path: facts for path, facts in describe(top).items() if not facts[0].startswith("d")}
+
+
+@asynccontextmanager
+async def outage(job, server, *, after, is_brief=False):
+    """Puts a relay before the server, which drops everything once `after` bytes have passed."""
+    writers, passed = [], 0
+
+    async def forward(reader, writer):
+        nonlocal passed
+        with suppress(OSError):
+            while data := await reader.read(MIB):
+                passed += len(data)
+                if passed - len(data) < after <= passed:
+                    if not is_brief:
+                        relay.close()
+                    for each in writers:
+                        each.transport.abort()
+                writer.write(data)
+                await writer.drain()
+        writer.close()
+
+    async def serve(reader, writer):
+        far_reader, far_writer = await asyncio.open_connection("127.0.0.1", server.port)
+        writers.extend([writer, far_writer])
+        await asyncio.gather(forward(reader, far_writer), forward(far_reader, writer))
+
+    relay = await asyncio.start_server(serve, "127.0.0.1")
+    configure(job, url=f"http://127.0.0.1:{relay.sockets[0].getsockname()[1]}")
+    try:
+        yield
+        assert passed >= after
+    finally:
+        relay.close()
+        configure(job, url=server.url)
+
+
+async def test_a_tree_goes_out_and_comes_back(job, server, rclone):
+    out = write(job.buffer / "out", {"a..b": "1", "é #%41?*/x y": "2", "empty": "", "run": "3"})
+    (out / "run").chmod(0o750)
+    (out / "latest").symlink_to("run")
+    disks.write(out / "large", 40 * MIB + 1)
+    job.own(out)
+    sent = await job.run("out", ("out", "s3://lab/data/trip"))
+    assert obstore.head(server.bucket(), "trip/large")["e_tag"].endswith('-6"')
+    rclone("check", "--download", "--one-way", "--skip-links", out, "lab:data/trip")
+    server.bucket().put("tripwire", b"another prefix")
+    fetched = await job.run("in", ("s3://lab/data/trip", "back"))
+    assert files_of(job.buffer / "back") == files_of(out)
+    assert sent.files == fetched.files == fetched.total_files == 6
+    assert {path.lstat().st_uid for path in job.buffer.rglob("*")} == {UID}
+
+
+async def test_single_objects_lists_and_folder_markers(job, rclone):
+    write(job.shared, {"up/one": "1", "up/sub/two": "2"})
+    rclone("copy", job.shared / "up", "lab:data/set")
+    rclone("mkdir", "--s3-directory-markers", "lab:data/set/hollow")
+    write(job.shared, {"list": "s3://lab/data/set/one listed\ns3://lab/data/set/sub/ tree\n"})
+    one = "s3://lab/data/set/one"
+    copies = (one, "."), (one, "named", "file"), ("s3://lab/data/set/", "all")
+    await job.run("in", *copies, (job.shared / "list", None, "list"))
+    assert contents(job.buffer) == {
+        **dict.fromkeys(["one", "named", "listed", "all/one"], "1"),
+        **dict.fromkeys(["tree/two", "all/sub/two"], "2"),
+    }
+    assert (job.buffer / "one").stat().st_mtime_ns == (job.shared / "up/one").stat().st_mtime_ns
+    await job.run("out", ("one", "s3://lab/data/saved/"), ("one", "s3://lab/data/saved/renamed"))
+    assert rclone("lsf", "lab:data/saved").split() == ["one", "renamed"]
+
+
+async def test_a_retry_skips_only_what_is_right(job, server):
+    sizes = {"small": 100, "large": 9 * MIB}
+    kinds = {f"{fate}-{name}": sizes[name] for fate in ("same", "changed") for name in sizes}
+    out = write(job.buffer / "out", {name: os.urandom(size) for name, size in kinds.items()})
+    back = job.buffer / "back"
+
+    async def round_trip():
+        sent = await job.run("out", ("out", "s3://lab/data/retry"))
+        return sent, await job.run("in", ("s3://lab/data/retry", "back"))
+
+    await round_trip()
+    assert [(each.files, each.rate) for each in await round_trip()] == [(4, 0), (4, 0)]
+    inode = (back / "same-large").stat().st_ino
+    for path in (out / "changed-small", out / "changed-large", back / "same-small"):
+        rewrite(path)
+    await round_trip()
+    assert describe(back) == describe(out)
+    assert (back / "same-large").stat().st_ino == inode
+
+
+async def test_an_outage_in_mid_download_fails_the_step_and_a_brief_one_does_not(job, server):
+    data = os.urandom(40 * MIB)
+    server.bucket().put("outage/large", data)
+    copy = ("s3://lab/data/outage", ".")
+    async with outage(job, server, after=10 * MIB):
+        with pytest.raises(Unavailable, match=r"s3://lab/data/outage/large: .*out of reach"):
+            await job.run("in", copy)
+    assert os.listdir(job.buffer) == []
+    configure(job, patience=20)
+    async with outage(job, server, after=10 * MIB, is_brief=True):
+        await job.run("in", copy)
+    assert (job.buffer / "large").read_bytes() == data
+
+
+async def test_an_outage_in_mid_upload_loses_nothing_and_is_waited_out_once(job, server, rclone):
+    write(job.buffer, {"large": os.urandom(40 * MIB)} | {f"many/{n}": "x" for n in range(300)})
+    copies = [("large", "s3://lab/data/cut/"), ("many", "s3://lab/data/cut/many")]
+    async with outage(job, server, after=10 * MIB), asyncio.timeout(15):
+        with pytest.raises(Unavailable, match=r"s3://lab/data/cut/large: .*Connection refused"):
+            await job.run("out", *copies, ("many", job.shared))
+    assert obstore.list(server.bucket(), "cut").collect() == []
+    assert len(contents(job.shared)) == 300
+    await job.run("out", *copies)
+    rclone("check", "--download", job.buffer, "lab:data/cut")
+
+
+async def test_a_name_that_s3_cannot_hold_is_named_and_the_rest_is_saved(job, server):
+    write(job.buffer, {"good": "1", os.fsdecode(b"\xff"): "2", "tab\tbed": "3"})
+    with pytest.raises(Invalid, match=r"cannot write s3://lab/data/odd/.*\(and 1 more\)"):
+        await job.run("out", (".", "s3://lab/data/odd"))
+    assert [meta["path"] for meta in obstore.list(server.bucket(), "odd").collect()] == ["odd/good"]
+
+
+@pytest.mark.parametrize(
+    ("copy", "error", "words"),
+    [
+        (("s3://lab/data/typo", "."), NotFound, "s3://lab/data/typo does not exist"),
+        (("s3://lab/data/typo", ".", "file"), NotFound, "s3://lab/data/typo does not exist"),
+        (("s3://lab/nobucket/x", "."), NotFound, "NoSuchBucket"),
+        (("s3://lab/data/ready", ".", "directory"), Invalid, "is a file, not a directory"),
+        (("s3://labs/data/ready", "."), Forbidden, "no S3 endpoint called labs; did you mean"),
+    ],
+)
+async def test_a_bad_source_is_named(job, copy, error, words):
+    with pytest.raises(error, match=words):
+        await job.run("in", copy)
+
+
+async def test_a_list_cannot_reach_a_bucket_that_config_leaves_out(job):
+    configure(job, buckets=["public"])
+    write(job.shared, {"list": "s3://lab/data/ready ."})
+    with pytest.raises(Forbidden, match=r"not in buffers\.s3\.lab\.buckets"):
+        await job.run("in", (job.shared / "list", None, "list"))
+
+
+async def test_with_no_credentials_requests_are_unsigned_whatever_the_agent_has(job, monkeypatch):
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", KEY)
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
+    configure(job, credentials_file=None)
+    with pytest.raises(Forbidden, match="s3://lab/data/ready: the server answered 403"):
+        await job.run("in", ("s3://lab/public/ready", "open"), ("s3://lab/data/ready", "shut"))
+    await job.run("in", ("s3://lab/public/ready", "open"))
+    assert contents(job.buffer) == {"open": "yes"}
+
+
+async def test_the_keys_stay_secret(job, server):
+    with pytest.raises(Forbidden, match="Permission denied"):
+        await job.run("in", ("s3://lab/data/ready", "."), (server.credentials_file, "."))
+    configure(job, credentials_file=str(write(job.shared, {"keys": SECRET}) / "keys"))
+    with pytest.raises(Unavailable, match=r"needs a \[default\] section") as raised:
+        await job.run("in", ("s3://lab/data/ready", "."))
+    assert SECRET not in raised.value.detail
+
+
+async def test_a_listed_key_with_a_parent_segment_is_refused_by_name(job):
+    class Listing(BaseHTTPRequestHandler):
+        """SeaweedFS stores no such key, though Amazon's S3 does."""
+
+        def do_GET(self):
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(
+                b"<ListBucketResult><Contents><Key>set/../../shared/out</Key><Size>1</Size>"
+                b"<LastModified>2026-01-01T00:00:00Z</LastModified></Contents></ListBucketResult>"
+            )
+
+    with HTTPServer(("127.0.0.1", 0), Listing) as stub:
+        threading.Thread(target=stub.serve_forever, args=[0.01], daemon=True).start()
+        configure(job, url=f"http://127.0.0.1:{stub.server_port}")
+        with pytest.raises(Invalid, match=r"the key 'set/\.\./\.\./shared/out' has"):
+            await job.run("in", ("s3://lab/data/set/", "."))
+        stub.shutdown()
+    assert contents(job.buffer) == contents(job.shared) == {}
+
+
+def test_a_job_script_stages_through_an_agent(job, server):
+    lab = {"endpoint": server.url, "users": ["*"], "credentials_file": server.credentials_file}
+    script = """#!/bin/sh
+#DW jobdw capacity=1GiB
+#DW stage_in type=file source=s3://lab/data/ready destination=$DW_JOB_STRIPED/input
+#DW stage_out type=directory source=$DW_JOB_STRIPED destination=s3://lab/data/job-1
+"""
+    buffer = "/v1/buffers/job"
+    with Agents(job.buffer.parent) as agents:
+        node = agents.start(buffers={"s3": {"lab": lab}})
+        answer = node.admin.put(f"{buffer}?wait=20", {"uid": UID, "gid": UID, "script": script})
+        assert answer.json["status"]["phase"] == "staged-in", answer
+        data = Path(answer.json["status"]["path"])
+        assert (contents(data), partial_files(data)) == ({"input": "yes"}, [])
+        node.admin.post(f"{buffer}/begin")
+        write(data, {"output": "result"})
+        assert (
+            node.admin.post(f"{buffer}/stage-out?wait=20").json["status"]["phase"] == "staged-out"
+        )
+    assert server.bucket().get("job-1/output").bytes() == b"result"

@@ -1,0 +1,266 @@
+"""Transfers as another user and on real disks, with kills, power cuts and full volumes."""
+
+import asyncio
+import fcntl
+import os
+import signal
+import stat
+import struct
+from pathlib import Path
+
+import pytest
+
+from gpunode.buffers.transfer import runner
+from gpunode.errors import Forbidden, NoCapacity, NotFound, Unavailable
+from gpunode.host.files import open_folder as open_descriptor
+from gpunode.units import MIB
+from tests.support import disks
+from tests.support.agent import Agents
+from tests.support.processes import is_running
+from tests.support.transfers import (
+    Job,
+    contents,
+    describe,
+    open_folder,
+    partial_files,
+    transfers_of,
+    write,
+)
+from tests.support.waiting import until
+from tests.system.commands import run
+
+UID, TEAM = 54321, 54400  # the user has no passwd entry
+EXT4_SHUTDOWN, WITHOUT_FLUSHING = 0x8004587D, 2
+
+
+@pytest.fixture
+def folder():
+    with open_folder() as made:
+        yield made
+
+
+@pytest.fixture
+def job(folder):
+    return Job(folder, UID)
+
+
+def disk_at(job, path, size=64 * MIB):
+    path.rmdir()
+    disk = disks.Disk(path, size)
+    (path / "lost+found").rmdir()
+    job.own(path)
+    return disk
+
+
+def long_copy(top):
+    write(top, {"small": "data"})
+    disks.write(top / "large", 256 * MIB)
+    return top
+
+
+def pause_in_mid_file(parent, destination):
+    """Stops the transfer that `parent` started, and returns its pid."""
+    pid = until(lambda: transfers_of(parent))[0]
+    until(lambda: any(size(path) > MIB for path in partial_files(destination)))
+    os.kill(pid, signal.SIGSTOP)
+    return pid
+
+
+def size(path):
+    try:
+        return path.stat().st_size
+    except FileNotFoundError:
+        return 0
+
+
+async def test_files_are_the_users_and_anothers_setuid_bit_is_dropped(job):
+    write(job.shared, {"sub/mine": "1"})
+    job.own(job.shared)
+    write(job.shared, {"roots": "2"})
+    for name in ("sub/mine", "roots"):
+        (job.shared / name).chmod(0o4755)
+    await job.run("in", (job.shared, "."))
+    assert {(path.stat().st_uid, path.stat().st_gid) for path in job.buffer.rglob("*")} == {
+        (UID, UID)
+    }
+    assert stat.S_IMODE((job.buffer / "sub/mine").stat().st_mode) == 0o4755
+    assert stat.S_IMODE((job.buffer / "roots").stat().st_mode) == 0o755
+
+
+async def test_the_user_has_its_own_groups_and_none_of_the_agents(job, folder):
+    for name, group in (("team", TEAM), ("wheel", 0)):
+        os.chown(write(job.shared, {name: name}) / name, 0, group)
+        (job.shared / name).chmod(0o640)
+    write(folder, {"passwd": f"ann:x:{UID}:{UID}::/:\n", "group": f"team:x:{TEAM}:ann\n"})
+    groups = os.getgroups()
+    try:
+        os.setgroups([0])
+        for name in ("passwd", "group"):  # only in this process's mount table
+            run("mount", "--bind", folder / name, f"/etc/{name}")
+        await job.run("in", (job.shared / "team", "."))
+        with pytest.raises(Forbidden, match=r"cannot read .*/wheel: Permission denied"):
+            await job.run("in", (job.shared / "wheel", "."))
+    finally:
+        os.setgroups(groups)
+        run("umount", "/etc/passwd", "/etc/group")
+    assert contents(job.buffer) == {"team": "team"}
+
+
+async def test_a_link_leads_nowhere_that_the_user_could_not_go(job, folder):
+    private = write(folder / "private", {"secret": "secret", "list": f"a {job.shared}"})
+    private.chmod(0o700)
+    write(job.buffer, {"a": "data"})
+    for top in (job.buffer, job.shared):
+        (top / "link").symlink_to(private)
+    for direction, copy in [
+        ("in", (job.shared / "link/secret", "x")),
+        ("in", (job.buffer / "a", "link/planted")),
+        ("out", ("link/secret", job.shared)),
+        ("out", ("link/list", None, "list")),
+        ("out", ("a", folder / "planted")),
+    ]:
+        with pytest.raises(Forbidden, match="Permission denied"):
+            await job.run(direction, copy)
+    assert not list(folder.rglob("planted"))
+    assert os.listdir(job.shared) == ["link"]
+
+
+async def test_the_transfers_own_proc_entries_give_nothing_away(job):
+    names = ["environ", "mem", "maps", "fd", "fd/0", "fd/1", "fd/3", "map_files"]
+    for number, name in enumerate(names):
+        (job.buffer / str(number)).symlink_to(f"/proc/self/{name}")
+    with pytest.raises(Forbidden, match=rf"is in /proc, .* \(and {len(names) - 1} more\)|denied"):
+        await job.run("out", *((str(number), job.shared) for number in range(len(names))))
+    assert os.listdir(job.shared) == []
+    write(job.buffer, {"a": "data"})
+    with pytest.raises(Forbidden):
+        await job.run("out", ("a", "/proc/self/fd/3"))
+    assert job.lock.read_bytes() == b""
+
+
+async def test_an_unreadable_result_does_not_stop_the_others(job):
+    write(job.buffer, {"a/closed": "1", "b/open": "2", "shut/inner": "3"})
+    job.own(job.buffer)
+    (job.buffer / "a/closed").chmod(0)
+    (job.buffer / "shut").chmod(0)
+    with pytest.raises(Forbidden, match=r"Permission denied \(and 1 more\)"):
+        await job.run("out", (".", job.shared))
+    assert contents(job.shared) == {"b/open": "2"}
+
+
+async def test_read_only_folders_can_be_copied_twice(job):
+    for names in (["ro/first"], ["ro/second", "ro/sub/third"]):
+        write(job.shared, dict.fromkeys(names, "data"))
+        for path in job.shared.rglob("*"):
+            path.chmod(0o555)
+        await job.run("in", (job.shared, "."))
+        assert describe(job.buffer) == describe(job.shared)
+
+
+async def test_a_drop_box_takes_results(job):
+    write(job.buffer, {"result": "data"})
+    os.chown(job.shared, 0, 0)
+    job.shared.chmod(0o1733)
+    await job.run("out", (".", job.shared))
+    assert contents(job.shared) == {"result": "data"}
+
+
+async def test_a_full_volume_names_the_file_and_leaves_no_part_of_it(job):
+    disk_at(job, job.buffer, 16 * MIB)
+    disks.write(job.shared / "large", 32 * MIB)
+    with pytest.raises(NoCapacity, match=f"to {job.buffer}/large: No space left on device"):
+        await job.run("in", (job.shared, "."))
+    assert os.listdir(job.buffer) == []
+
+
+@pytest.mark.parametrize("direction", ["in", "out"])
+async def test_what_is_called_done_survives_a_power_cut(job, direction):
+    source, target = (job.shared, job.buffer) if direction == "in" else (job.buffer, job.shared)
+    disk = disk_at(job, target)
+    write(source, {f"d{n % 7}/f{n}": os.urandom(5000) for n in range(200)})
+    disks.write(source / "large", 9 * MIB)
+    await job.run(direction, (job.shared, ".") if direction == "in" else (".", job.shared))
+    with open_descriptor(target) as descriptor:
+        fcntl.ioctl(descriptor, EXT4_SHUTDOWN, struct.pack("I", WITHOUT_FLUSHING))
+    disk.unmount()
+    disk.mount()
+    assert describe(target) == describe(source)
+
+
+async def test_a_retry_clears_its_own_leftovers_while_another_node_writes_there_too(job, folder):
+    other = Job(folder / "other", UID)
+    write(other.buffer, {"large": "the other node's", "its own": "data"})
+    long_copy(job.buffer)
+    async with job.running("out", (".", job.shared)) as task:
+        pid = await asyncio.to_thread(pause_in_mid_file, os.getpid(), job.shared)
+        assert os.getpriority(os.PRIO_PROCESS, pid) > os.getpriority(os.PRIO_PROCESS, 0)
+        os.kill(pid, signal.SIGKILL)
+        with pytest.raises(Unavailable):
+            await task
+    assert not (job.shared / "large").exists()
+    left = set(partial_files(job.shared))
+    await other.run("out", (".", job.shared))
+    assert set(partial_files(job.shared)) == left != set()
+    await job.run("out", (".", job.shared))
+    assert sorted(os.listdir(job.shared)) == ["its own", "large", "small"]
+    assert disks.checksum(job.shared / "large") == disks.checksum(job.buffer / "large")
+
+
+async def test_cancelling_leaves_no_partial_file(job):
+    long_copy(job.buffer)
+    async with job.running("out", (".", job.shared)) as task:
+        pid = await asyncio.to_thread(pause_in_mid_file, os.getpid(), job.shared)
+        task.cancel()
+        await asyncio.sleep(0)
+        os.kill(pid, signal.SIGCONT)
+        await asyncio.wait([task])
+    assert not is_running(pid)
+    assert partial_files(job.shared) == []
+
+
+async def test_a_child_stuck_on_its_disk_does_not_hold_up_the_cancellation(job, monkeypatch):
+    monkeypatch.setattr(runner, "_GRACE", 0.2)
+    disk_at(job, job.shared)
+    write(job.buffer, {"result": "data"})
+    run("fsfreeze", "--freeze", job.shared)
+    try:
+        async with job.running("out", (".", job.shared)):
+            await asyncio.to_thread(until, lambda: job.reports and job.reports[-1].total_files)
+            [pid] = transfers_of(os.getpid())
+        assert Path(f"/proc/{pid}").exists()
+    finally:
+        run("fsfreeze", "--unfreeze", job.shared)
+    await asyncio.to_thread(until, lambda: not Path(f"/proc/{pid}").exists())
+    assert (job.reports[-1].files, job.reports[-1].total_bytes) == (0, 4)
+
+
+async def test_a_missing_input_is_named(job):
+    with pytest.raises(NotFound, match=f"{job.shared}/typo does not exist"):
+        await job.run("in", (job.shared / "typo", "."))
+
+
+def test_the_child_dies_with_the_agent_and_a_failed_stage_out_keeps_the_data(job, folder):
+    buffer = "/v1/buffers/job"
+    spec = {
+        "uid": UID,
+        "gid": UID,
+        "size": "1GiB",
+        "stage_in": [{"source": str(long_copy(job.shared)), "destination": "."}],
+        "stage_out": [{"source": "small", "destination": str(folder / "closed/small")}],
+    }
+    with Agents(folder) as agents:
+        node = agents.start()
+        assert node.admin.put(buffer, spec).status == 201
+        data = Path(until(lambda: node.read(buffer)["status"]["path"]))
+        pid = pause_in_mid_file(node.process.pid, data)
+        node.stop(signal.SIGKILL)
+        until(lambda: not is_running(pid))
+        node.start()
+        until(lambda: node.read(buffer)["status"]["phase"] == "staged-in")
+        assert describe(data) == describe(job.shared)
+
+        assert node.admin.post(f"{buffer}/begin").status == 200
+        status = node.admin.post(f"{buffer}/stage-out?wait=20").json["status"]
+        assert (status["phase"], status["error"]["step"]) == ("failed", "stage-out")
+        assert f"{folder}/closed/small: Permission denied" in status["error"]["detail"]
+        assert describe(data) == describe(job.shared)
