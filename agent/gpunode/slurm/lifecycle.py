@@ -42,12 +42,14 @@ async def data_out(site: Site, job: str) -> None:
 
 async def job_teardown(site: Site, job: str, hurry: str) -> None:
     """Unsaved results outlive it, for `gpunode slurm save` or `discard`."""
-    for attempt in site.records.attempts(int(job)):
+    attempts = site.records.attempts(int(job))
+    for attempt in attempts:
         if not attempt.ended:
             if attempt.unsaved and hurry == "true" and _owner_gave_up(site, attempt):
                 attempt.unsaved = False
             attempt.ended = True
             site.records.save(attempt)
+    for attempt in attempts:
         if not attempt.unsaved:
             await stage_out.free(site, attempt)
 

@@ -1,7 +1,7 @@
 """What the hooks tell each other: one file for each attempt of a job, and the nodes' pools."""
 
+import os
 import re
-import secrets
 from datetime import datetime
 from pathlib import Path
 from typing import TypeVar
@@ -41,7 +41,7 @@ class NodePools(Struct, frozen=True):
 
 
 def new_buffer_id(cluster: str, job: int) -> str:
-    return f"slurm.{cluster}.{job}.{secrets.token_hex(2)}"
+    return f"slurm.{cluster}.{job}.{os.urandom(2).hex()}"
 
 
 def job_of(buffer_id: str, cluster: str) -> int | None:
@@ -52,11 +52,11 @@ def job_of(buffer_id: str, cluster: str) -> int | None:
 
 class Records:
     def __init__(self, folder: Path) -> None:
-        self._attempts = folder / "attempts"
+        self._folder = folder
         self._pools = folder / "pools.json"
 
     def attempts(self, job: int | None = None) -> list[Attempt]:
-        names = sorted(self._attempts.iterdir()) if self._attempts.exists() else []
+        names = sorted(self._folder.iterdir()) if self._folder.exists() else []
         paths = [path for path in names if path.match(f"slurm.*.{job or '*'}.????.json")]
         return [attempt for path in paths if (attempt := _read(path, Attempt))]
 
@@ -67,10 +67,11 @@ class Records:
         for attempt in self.attempts(job):
             if not attempt.ended:
                 return attempt
-        raise NotFound(f"{self._attempts} has no record of job {job}'s setup")
+        raise NotFound(f"{self._folder} has no record of job {job}'s setup")
 
     def save(self, attempt: Attempt) -> None:
-        write_if_changed(self._path(attempt.buffer_id), msgspec.json.encode(attempt), 0o600)
+        # The folder keeps it private. Its own mode would shut SlurmUser out after a run by root.
+        write_if_changed(self._path(attempt.buffer_id), msgspec.json.encode(attempt))
 
     def forget(self, attempt: Attempt) -> None:
         self._path(attempt.buffer_id).unlink(missing_ok=True)
@@ -79,6 +80,7 @@ class Records:
         return _read(self._pools, dict[str, NodePools]) or {}
 
     def save_pools(self, nodes: dict[str, NodePools]) -> None:
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         write_if_changed(self._pools, msgspec.json.encode(nodes))
 
     def pools_by_name(self) -> dict[str, list[Pool]]:
@@ -89,7 +91,7 @@ class Records:
         return by_name
 
     def _path(self, buffer_id: str) -> Path:
-        return self._attempts / f"{buffer_id}.json"
+        return self._folder / f"{buffer_id}.json"
 
 
 def _read(path: Path, model: type[T]) -> T | None:

@@ -8,6 +8,8 @@ from gpunode.models import Buffer
 from gpunode.slurm.records import Attempt
 from gpunode.slurm.site import Site, find_buffer, summarise
 
+_FREE_SECONDS = 60  # longer than Slurm's default KillWait
+
 
 async def save(site: Site, attempt: Attempt) -> None:
     async def copy_out(_: str, agent: Client) -> Buffer:
@@ -34,10 +36,9 @@ async def free(site: Site, attempt: Attempt) -> None:
     """Whatever the buffers hold. The record goes last, so that a failure is tried again."""
 
     async def delete(_: str, agent: Client) -> None:
-        if await agent.delete_buffer(attempt.buffer_id, hurry=True, wait=10):
-            left = await agent.wait_for_buffer(attempt.buffer_id)
-            if left:
-                raise Error(left.status.error.detail if left.status.error else left.status.phase)
+        if left := await agent.delete_buffer(attempt.buffer_id, hurry=True, wait=_FREE_SECONDS):
+            cause = f": {left.status.error.detail}" if left.status.error else ""
+            raise Error(f"the buffer is still being deleted{cause}")
 
     await site.each(attempt.nodes, delete)
     site.records.forget(attempt)
@@ -46,7 +47,12 @@ async def free(site: Site, attempt: Attempt) -> None:
 def unsaved(buffers: Mapping[str, Buffer]) -> dict[str, str]:
     """Why each node's results are not safe. A source need exist on only one of the nodes."""
     errors = {node: buffer.status.error for node, buffer in buffers.items()}
-    missing = {node: set(error.missing if error else ()) for node, error in errors.items()}
+    # Of the nodes that have saved all that they had.
+    missing = [
+        set(error.missing if error else ())
+        for node, error in errors.items()
+        if (error and error.missing) or buffers[node].status.phase == "staged-out"
+    ]
     # With %N or a list, another node may never have looked for the same name.
     sources = {tuple(copy.source for copy in it.spec.stage_out) for it in buffers.values()}
     is_listed = any(copy.type == "list" for it in buffers.values() for copy in it.spec.stage_out)
@@ -54,7 +60,7 @@ def unsaved(buffers: Mapping[str, Buffer]) -> dict[str, str]:
     def is_elsewhere(source: str, node: str) -> bool:
         if len(sources) > 1 and node in source:
             return False
-        return any(not lacks if is_listed else source not in lacks for lacks in missing.values())
+        return any(not lacks if is_listed else source not in lacks for lacks in missing)
 
     faults = {}
     for node, buffer in buffers.items():

@@ -1,0 +1,58 @@
+"""`gpunode slurm gres` and `health` against a real agent. tests/system has them under Slurm."""
+
+import pytest
+
+from gpunode.client import Client
+from gpunode.slurm.node import check_health
+
+
+class OneNode:
+    def __init__(self, reason=None):
+        self.reason = reason
+
+    def node_reason(self, _):
+        return self.reason
+
+    def drain(self, _, reason):
+        self.reason = reason
+
+    def undrain(self, _):
+        self.reason = None
+
+
+async def reason_after_check(root, before=None):
+    async with Client.local(root, retries=0) as client:
+        await check_health(client, slurm := OneNode(before), "n1")
+    return slurm.reason
+
+
+def test_gres_conf_has_each_gpu_with_its_file_and_links(agent):
+    header, *lines = agent.cli("slurm", "gres", "--node", "n1").stdout.splitlines()
+    assert header == "# In slurm.conf: NodeName=n1 Gres=gpu:nvidia_h100_80gb_hbm3:8"
+    assert len(lines) == 8
+    assert lines[1] == (
+        f"NodeName=n1 Name=gpu Type=nvidia_h100_80gb_hbm3 File={agent.sim.host.dev}/nvidia1 "
+        "Links=18,-1,18,18,18,18,18,18 Flags=nvidia_gpu_env"
+    )
+
+
+def test_gres_conf_is_refused_for_mig(agents):
+    answer = agents.start("a100-mig").cli("slurm", "gres")
+    assert (answer.returncode, answer.stdout) == (1, "")
+    assert "AutoDetect=nvml" in answer.stderr
+
+
+async def test_a_cordon_drains_the_node_until_it_is_lifted(agents):
+    agent = agents.start("none")
+    assert await reason_after_check(agent.root) is None
+    assert agent.socket.put("/v1/node/cordon", {"reason": 'new "fans"\n'}).status < 300
+    assert (reason := await reason_after_check(agent.root)) == "gpunode: cordoned: new ?fans??"
+    agent.socket.delete("/v1/node/cordon")
+    assert await reason_after_check(agent.root, reason) is None
+
+
+@pytest.mark.parametrize(
+    ("before", "after"), [(None, "gpunode: no answer from the agent"), ("new fans", "new fans")]
+)
+async def test_a_silent_agent_drains_the_node_unless_another_has(tmp_path, before, after):
+    assert (await reason_after_check(tmp_path, before)).startswith(after)

@@ -1,0 +1,143 @@
+"""What needs a whole cluster to itself. This one has no job_submit.lua and no TeardownFailure."""
+
+import json
+import shutil
+
+import pytest
+
+from gpunode.sim import faults
+from tests.support.agent import gpunode
+from tests.support.waiting import until
+from tests.system.slurm import NOBODY, running_cluster
+from tests.system.slurm_job import COMPUTE, LINGER, STAGED
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with running_cluster(bare=True) as made:
+        yield made
+
+
+def reconcile(cluster, *options):
+    listed = json.loads(cluster.gpunode("reconcile", "--json", *options).stdout)["items"]
+    return {leftover["buffer"]: leftover["outcome"] for leftover in listed}
+
+
+def state(cluster, node):
+    return cluster.run("sinfo", "-hN", f"--nodes={node}", "-o%T %E")
+
+
+def test_an_allocated_job_takes_the_room_of_jobs_that_wait_for_its_node(cluster):
+    blocker = cluster.job().submit("\n" + LINGER, "--nodelist=n1", "--exclusive")
+    blocker.wait_for_file("started")
+    # Slurm stages in for a job that it expects to start soon.
+    early, cancelled = cluster.job(), cluster.job()
+    blocker.control("update", f"JobId={blocker.id}", "TimeLimit=5")
+    early.submit(STAGED + COMPUTE, "--nodelist=n1", "--exclusive", "--nice=100", size="6.5G")
+    cancelled.submit(STAGED + COMPUTE, "--nodelist=n1", "--exclusive", "--nice=100")
+    for job in (early, cancelled):
+        job.wait_to_show("BurstBufferState=staged-in")
+        assert job.phases() == [("n1", "staged-in")]
+    assert "Size=6656MiB" in cluster.run("scontrol", "show", "burst")
+    cancelled.cancel()
+    cancelled.wait_for_teardown(hurry=True)
+
+    urgent = cluster.job().submit(STAGED + COMPUTE, "--exclude=n2", "--exclusive", size="6G")
+    urgent.wait_to_show("BurstBufferState=staged-in")
+    blocker.tell("finish")
+    urgent.wait_for_teardown()
+    early.wait_for_teardown()
+    assert (urgent.read(), early.read()) == ("DATA", "DATA")
+    calls = (cluster.folder / "calls").read_text()
+    assert calls.index(f"{urgent.id} pre_run") < calls.index(f"{early.id} paths")
+    cluster.require_no_leak()
+
+
+def test_jobs_outlast_a_restart_of_slurmctld(cluster):
+    staged = cluster.job().submit(STAGED + COMPUTE, "--nodelist=n1", gates=["data_in.stall"])
+    starting = cluster.job().submit(gates=["pre_run.stall"])
+    saving = cluster.job().submit(gates=["data_out.stall"])
+    stalled = {staged: "data_in", starting: "pre_run", saving: "data_out"}
+    for job, hook in stalled.items():
+        job.wait_for_call(hook)
+    cluster.stop_controller()
+    for job, hook in stalled.items():
+        job.lift(f"{hook}.stall")
+    cluster.start_controller()
+
+    staged.wait_for_teardown(hurry=True)
+    staged.control("update", f"JobId={staged.id}", "StartTime=now")  # Slurm would wait a minute
+    for job, hook in stalled.items():
+        job.wait_for_teardown()
+        assert (job.calls().count(hook), job.read()) == (2, "DATA")
+    cluster.require_no_leak()
+
+
+def test_without_teardown_failure_a_failed_step_keeps_the_buffer_until_a_cancel(cluster):
+    unreadable, unwritable = cluster.job(), cluster.job()
+    (unreadable.folder / "input").chmod(0o600)
+    (unwritable.folder / "shut").mkdir()
+    unreadable.submit(STAGED + COMPUTE, "--nodelist=n1")
+    script = STAGED.replace("{here}/result", "{here}/shut/%N-%j")
+    unwritable.submit(script + COMPUTE, "--exclude=n1")
+    unreadable.wait_to_show("stage-in failed")
+    unwritable.wait_to_show(f"shut/n2-{unwritable.id}")
+    unwritable.cancel()
+    assert reconcile(cluster) == {}
+    assert unreadable.phases() + unwritable.phases() == [("n1", "failed"), ("n2", "failed")]
+    unreadable.cancel()
+    unwritable.cancel("--hurry")
+    unreadable.wait_for_teardown(hurry=True)
+    unwritable.wait_for_teardown(hurry=True)
+    cluster.require_no_leak()
+
+
+def test_an_xid_drains_the_node_and_only_our_own_drain_is_taken_back(cluster):
+    cluster.run("scontrol", "update", "NodeName=n2", "State=DRAIN", "Reason=new fans")
+    (cluster.folder / "gates/health").touch()
+    for agent in cluster.agents.values():
+        faults.xid(agent.sim, 3, 48)
+    until(lambda: state(cluster, "n1") == "drained gpunode: GPU 3 failed (xid_48, reset)")
+    for agent in cluster.agents.values():
+        assert agent.cli("health", "clear", "--gpu", 3).returncode == 0
+    until(lambda: state(cluster, "n1") == "idle none")
+    assert state(cluster, "n2") == "drained new fans"
+    (cluster.folder / "gates/health").unlink()
+    cluster.run("scontrol", "update", "NodeName=n2", "State=RESUME")
+
+
+def test_reconcile_frees_what_a_failed_teardown_left_and_nothing_else(cluster, tmp_path):
+    agent = cluster.agents["n1"]
+    job = cluster.job().submit(STAGED + COMPUTE, "--nodelist=n1", gates=["data_out.stall"])
+    job.wait_for_call("data_out")
+    [(_, left)] = job.buffers()
+    saves = {"stage_out": [{"source": "result", "destination": f"{job.folder}/other"}]}
+    others = ["slurm.other.900.0000", "kubernetes-900", "slurm.test.901.0000"]
+    for buffer_id in [*others, "slurm.test.900.0000"]:
+        spec = {"uid": NOBODY, "gid": NOBODY, "size": "1M"} | saves
+        assert agent.socket.put(f"/v1/buffers/{buffer_id}?wait=20", spec).status == 201
+    assert agent.socket.post("/v1/buffers/slurm.test.901.0000/begin").status == 200
+
+    agent.stop()
+    job.lift("data_out.stall")
+    job.wait_to_show("teardown: gpunode: n1: cannot reach")
+    (cluster.folder / f"gates/job_teardown.{job.id}.fail").touch()  # and so do Slurm's retries
+    agent.start()
+    before = cluster.buffers("n1")
+    assert len(before) == 5
+
+    (tmp_path / "scontrol").symlink_to(shutil.which("scontrol"))
+    (tmp_path / "squeue").symlink_to("/bin/false")
+    blind = tmp_path / "slurm.toml"
+    blind.write_text(f'slurm_bin = "{tmp_path}"\n{cluster.settings.read_text()}')
+    assert "squeue failed" in gpunode("slurm", "reconcile", "--settings", blind).stderr
+    assert cluster.buffers("n1") == before
+
+    expected = {left["id"]: "freed", "slurm.test.900.0000": "freed", others[2]: "kept"}
+    assert set(reconcile(cluster, "--dry-run").values()) == {"would-free", "kept"}
+    assert cluster.buffers("n1") == before
+    assert reconcile(cluster) == expected
+    assert {buffer["id"] for buffer in cluster.buffers("n1")} == set(others)
+    assert job.read() == "DATA"
+    for buffer_id in others:
+        agent.socket.delete(f"/v1/buffers/{buffer_id}?hurry=true&wait=20")

@@ -1,0 +1,156 @@
+import re
+import subprocess
+import sys
+
+import pytest
+
+from gpunode import strict
+from gpunode.buffers.directives import parse
+from gpunode.errors import Invalid, Unavailable
+from gpunode.models import Buffer, BufferFailure, BufferSpec, BufferStatus, Copy, Needs
+from gpunode.slurm import scripts, settings, stage_out
+from gpunode.slurm.commands import Slurm
+from gpunode.slurm.records import Attempt, Records, job_of, new_buffer_id
+from gpunode.units import GIB
+from tests.support.agent import REPOSITORY
+
+POOLS = {"default": 10 * GIB, "fast": GIB}
+
+
+@pytest.mark.parametrize(
+    ("written", "respelt"),
+    [
+        ("#BB jobdw capacity=1.5G\n", "#DW jobdw capacity=1536MiB pool=default\n"),
+        (
+            " \n\t#dw JOBDW pool='fast' \\\n#  capacity = 1 g\n",
+            "# \n#DW jobdw capacity=1024MiB pool=fast\n#\n",
+        ),
+        (
+            "#BB create_persistent name=a capacity=1G\n",
+            "#DW create_persistent name=a CAPACITY=1G\n",
+        ),
+        (
+            "#DW persistentdw name=a\n"
+            "#DW stage_in source=/capacity=1 destination=$DW_PERSISTENT_STRIPED_a/x\n",
+            "#DW persistentdw name=a\n"
+            "#BB stage_in source=/capacity=1 destination=$DW_PERSISTENT_STRIPED_a/x\n",
+        ),
+        ("#BBC news\n", "#BBC news\n"),
+    ],
+)
+def test_respelling_changes_neither_the_meaning_nor_the_body(written, respelt):
+    body = b"echo \xff\n  #DW jobdw capacity=1\n"
+    result = scripts.respell(b"#!/bin/sh\n" + written.encode() + body, POOLS)
+    assert result == b"#!/bin/sh\n" + respelt.encode() + body
+    assert scripts.respell(result, POOLS) == result
+    before, after = parse(written), parse(respelt)
+    for field in ("size", "stage_in", "persistent", "create_persistent"):
+        assert getattr(before, field) == getattr(after, field)
+
+
+@pytest.mark.parametrize(
+    ("pools", "message"),
+    [({}, "run `gpunode slurm pools`"), ({"a": GIB, "b": GIB}, "add pool=a or pool=b")],
+)
+def test_a_pool_that_cannot_be_chosen_is_refused_with_the_fix(pools, message):
+    with pytest.raises(Invalid, match=f"line 2: .*{message}"):
+        scripts.respell(b"#!/bin/sh\n#DW jobdw capacity=1G\n", pools)
+
+
+@pytest.mark.parametrize(
+    ("name", "expanded"),
+    [("é 1", "é 1"), ("..", "_"), ("", "_"), ("../$x\n%j", "..__x__j")],
+)
+def test_a_job_name_stays_one_part_of_a_path(name, expanded):
+    needs = Needs(stage_out=[Copy(source="%x", destination="/%x/%j-%%j-%z")])
+    [copy] = scripts.expand(needs, {"x": name, "j": "7"}).stage_out
+    assert copy == Copy(source=expanded, destination=f"/{expanded}/7-%j-%z")
+
+
+def after_stage_out(missing, sources=("a", "b"), kind=None):
+    error = BufferFailure(step="stage-out", code="not_found", detail="no", missing=missing or [])
+    status = BufferStatus(
+        phase="staged-out" if missing == [] else "failed",
+        path=None,
+        tres="",
+        error=None if missing == [] else error,
+    )
+    spec = BufferSpec(uid=1, gid=1, stage_out=[Copy(source=it, type=kind) for it in sources])
+    return Buffer(id="x", generation=1, spec=spec, status=status)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "unsaved"),
+    [
+        (([],), (["a"],), []),
+        ((["a"],), (["b"],), []),
+        ((["a"],), (["a", "b"],), ["n1", "n2"]),
+        (([],), (None,), ["n2"]),
+        ((["a"],), (None,), ["n1", "n2"]),
+        ((["out.n1"], ["out.n1"]), (["out.n2"], ["out.n2"]), ["n1", "n2"]),
+        ((["entry"], ["list"], "list"), (["list"], ["list"], "list"), ["n1", "n2"]),
+        (([], ["list"], "list"), (["list"], ["list"], "list"), []),
+    ],
+)
+def test_a_source_is_saved_only_if_some_node_had_it(first, second, unsaved):
+    buffers = {"n1": after_stage_out(*first), "n2": after_stage_out(*second)}
+    assert list(stage_out.unsaved(buffers)) == unsaved
+
+
+def test_a_buffer_id_belongs_to_one_cluster():
+    buffer_id = new_buffer_id("a.1", 7)
+    assert [job_of(buffer_id, name) for name in ("a.1", "a", "a-1")] == [7, None, None]
+
+
+def test_a_damaged_record_is_an_error_and_not_an_absence(tmp_path):
+    records = Records(tmp_path)
+    for job in (1, 11):
+        records.save(
+            Attempt(buffer_id=new_buffer_id("c", job), job=job, uid=1, gid=1, needs=Needs())
+        )
+    (tmp_path / f"{records.current(11).buffer_id}.json").write_text("{")
+    assert records.current(1).job == 1
+    with pytest.raises(Unavailable, match="is damaged"):
+        records.attempts()
+
+
+@pytest.mark.parametrize("hostlist", ["/etc/passwd", "--help", "a b"])
+def test_a_hostlist_is_never_a_file_or_an_option(hostlist):
+    with pytest.raises(Invalid, match="is not a list of nodes"):
+        Slurm().hostnames(hostlist)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "nodes is required"),
+        ('nodes = "a"\ntokenfile = "/t"', "did you mean 'token_file'"),
+        ('nodes = "a"\n[overrides.a]\nurl = "a:1"', "overrides.a.url must start with"),
+    ],
+)
+def test_bad_settings_are_refused(tmp_path, text, message):
+    (tmp_path / "slurm.toml").write_text(text)
+    with pytest.raises(Invalid, match=message):
+        settings.load(tmp_path / "slurm.toml")
+
+
+def test_a_node_may_have_its_own_url_and_token():
+    raw = {"nodes": "a,b", "token_file": "/t/{node}", "overrides": {"b": {"url": "http://c"}}}
+    found = strict.convert(raw, settings.Settings)
+    assert [found.url_of(node) for node in "ab"] == ["https://a:9477", "http://c"]
+    assert str(found.token_file_of("b")) == "/t/b"
+
+
+def test_the_example_settings_load_and_the_manual_has_each_key():
+    assert settings.load(REPOSITORY / "config/slurm/slurm.toml").nodes
+    quoted = set(re.findall(r"`(\w+)`", (REPOSITORY / "docs/slurm.md").read_text()))
+    assert set(settings.Settings.__struct_fields__) <= quoted
+
+
+def test_a_hook_that_runs_under_slurms_locks_loads_no_client_or_cli(tmp_path):
+    (tmp_path / "slurm.toml").write_text(f'nodes = "a"\nstate = "{tmp_path}"')
+    hook = ["slurm", "hook", tmp_path / "slurm.toml", "pools"]
+    command = [sys.executable, "-X", "importtime", "-m", "gpunode", *hook]
+    imported = subprocess.run(command, capture_output=True, text=True, check=True).stderr.split()
+    assert "gpunode.slurm.hooks" in imported
+    assert not {"aiohttp", "asyncio", "rich", "structlog", "typer"} & set(imported)
