@@ -148,10 +148,15 @@ def test_a_failed_stage_out_says_so_and_keeps_the_data(node, tmp_path):
     assert "buffer_unsaved" not in node.conditions()
 
 
-def test_a_result_that_was_never_written_is_named(node, tmp_path):
+def test_a_result_that_was_never_written_is_named_and_can_be_corrected(node, tmp_path):
     put(node, "job", **saving(tmp_path))
     error = post(node, "job", "stage-out").json["status"]["error"]
     assert (error["code"], error["missing"]) == ("not_found", ["result"])
+    Path(status(node, "job")["path"], "model").write_text("a week")
+    generation = node.read("/v1/buffers/job")["generation"]
+    node.admin.put("/v1/buffers/job", ME | saving(tmp_path, "model"), If_Match=generation)
+    assert post(node, "job", "stage-out").json["status"]["phase"] == "staged-out"
+    assert (tmp_path / "model").read_text() == "a week"
 
 
 def test_waiting_buffers_start_in_order_of_expected_start_as_space_frees(node):
@@ -177,6 +182,25 @@ def test_waiting_buffers_start_in_order_of_expected_start_as_space_frees(node):
     until(lambda: phases(node)["late"] == "staged-in")
     node.reload(pools=POOLS)
     until(lambda: "pool_overcommitted" in node.conditions())
+
+
+def test_a_buffer_that_lasting_volumes_leave_no_room_for_holds_up_nobody(node):
+    node.admin.put("/v1/volumes/lasting", {"size": "2G"})
+    put(node, "large", 0, size="9G")
+    assert put(node, "small", size="1G").json["status"]["phase"] == "staged-in"
+    assert "leaves 8 GiB for jobs" in node.conditions()["buffer_too_large"]
+    node.admin.delete("/v1/volumes/lasting")
+    until(lambda: phases(node)["large"] == "staged-in")
+
+
+def test_a_job_waits_for_the_job_that_creates_its_persistent_buffer(node):
+    put(node, "holder", size="10G")
+    put(node, "maker", 0, create_persistent=[{"name": "set", "size": "1G"}])
+    assert put(node, "user", 0, persistent=["set"]).json["status"]["phase"] == "pending"
+    delete(node, "holder")
+    until(lambda: phases(node) == {"maker": "staged-in", "user": "staged-in"})
+    delete(node, "user")
+    put(node, "destroyer", destroy_persistent=["set"])
 
 
 async def test_a_waiting_buffer_can_be_moved_up_the_queue(node):
@@ -234,6 +258,7 @@ def test_a_user_at_their_limit_waits_until_it_is_raised(node):
         ({"size": 1, "pool": "defualt"}, "did you mean 'default'"),
         ({"size": 1, "het_component": 0}, "needs a script"),
         ({"size": 1, "expected_start": "tomorrow"}, "expected_start"),
+        ({"size": 1, "expected_start": "9999-12-31T23:59:59Z"}, "from 1970 to 2241"),
         (saving("/a", source="../b"), "stage_out[0]: '../b' leaves the buffer"),
         (saving("/a", source="/etc/shadow"), "leaves the buffer"),
         (saving("http://host/a"), "must be an absolute path"),
@@ -336,7 +361,7 @@ def test_after_a_repair_no_buffer_is_trusted_to_be_saved(agents, tmp_path):
 
 def test_the_commands_take_a_buffer_through_its_life(node, tmp_path):
     owner = ["--uid", ME["uid"], "--gid", ME["gid"]]
-    saves = ["--size", "1G", "--stage-out", f"result={tmp_path}/saved"]
+    saves = ["--size", "1G", "--stage-out", f"result={tmp_path}/lr=0.1"]
     assert "staged-in" in node.cli("buffer", "create", "job", *owner, *saves).stdout
     failed = node.cli("buffer", "stage-out", "job")
     assert (failed.returncode, "stage-out failed" in failed.stderr) == (1, True)

@@ -1,6 +1,9 @@
+import asyncio
 from datetime import UTC, datetime, timedelta
 
 from gpunode.buffers.queue import Release, Waiting, admit, estimate
+from gpunode.buffers.turns import Turns
+from gpunode.store.revision import Revision
 
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
 CAPACITY = {"fast": 10, "slow": 10, 1000: 6}
@@ -34,3 +37,22 @@ def test_estimates_follow_the_time_limits_of_those_ahead():
     releases = [Release(later(100), {"fast": 4}), Release(later(-5), {"fast": 1})]
     starts = estimate(queue, {"fast": 5}, CAPACITY, releases, NOW)
     assert starts == {"a": NOW, "b": later(100)}  # b has no limit, so c's start is unknown
+
+
+async def test_stage_outs_go_first_and_no_user_gets_every_turn():
+    turns, running, end = Turns(Revision(), lambda: 2), [], asyncio.Semaphore(0)
+
+    async def transfer(uid, direction):
+        async with turns.turn(uid, direction):
+            running.append((uid, direction))
+            await end.acquire()
+
+    arrivals = [(1, "in"), (1, "in"), (2, "in"), (3, "in"), (4, "out")]
+    async with asyncio.TaskGroup() as group:
+        for arrival in arrivals:
+            group.create_task(transfer(*arrival))
+        await asyncio.sleep(0)
+        assert running == [(1, "in"), (2, "in")]
+        for _ in arrivals:
+            end.release()
+    assert running[2] == (4, "out")

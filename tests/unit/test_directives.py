@@ -110,7 +110,9 @@ def test_other_encodings_matter_only_in_a_directive():
         ("stage_in source=/a destination=$DW_PERSISTENT_STRIPED_b", "needs `persistentdw name=`"),
         ("stage_in source=data destination=$DW_JOB_STRIPED", "must be an absolute path"),
         ("stage_in source=~/data destination=$DW_JOB_STRIPED", "must be an absolute path"),
-        ("stage_in source=/home/$USER destination=$DW_JOB_STRIPED", "$USER has no value"),
+        ("stage_in source=/home/$USER destination=$DW_JOB_STRIPED", "$USER is not expanded"),
+        ("stage_out source=$DW_JOB_STRIPED/*.pt destination=/a", "* is not expanded"),
+        ("stage_in source=/a # a note \\\n#DW stage_out", "a comment cannot be continued"),
         ("stage_in source=/my data destination=$DW_JOB_STRIPED", "put a path with spaces in"),
         ('stage_in source="/a destination=$DW_JOB_STRIPED', "is a quote left open?"),
         ("stage_in source=s3://lake/b/../c destination=$DW_JOB_STRIPED", "'../c' has a '.' or"),
@@ -124,6 +126,18 @@ def test_a_fault_is_refused_with_its_line(line, complaint):
         parse(f"#!/bin/sh\n#DW jobdw \\\n#DW capacity=1G\n#DW {line}\n\ntrue")
     assert refusal.value.detail.startswith("line 4: ")
     assert complaint in refusal.value.detail
+
+
+@pytest.mark.parametrize(
+    "start", ["#DW: stage_out", "#DW-stage_out", "#DWstageout", "#DW_stage_out"]
+)
+def test_a_slip_beside_the_prefix_does_not_pass_for_a_comment(start):
+    with pytest.raises(Invalid, match="line 2: unknown directive"):
+        parse(f"#DW jobdw capacity=1G\n{start} source=$DW_JOB_STRIPED destination=/a")
+
+
+def test_a_directive_below_the_first_command_can_be_warned_of():
+    assert script.ignored(CLEAN) == [13]
 
 
 def test_staging_needs_a_capacity_above_or_below_it():

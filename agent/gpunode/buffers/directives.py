@@ -114,9 +114,9 @@ def _copy(settings: dict[str, str], direction: places.Direction) -> Copy:
         raise Invalid(f"{key} {inner!r:.200} is not in the buffer; write ${places.JOB}/...")
     for path in (written.source, written.destination or ""):
         is_inner = path.upper().startswith(("$DW_", "${DW_"))
-        if variable := re.search(r"\$\{?[A-Za-z_]\w*\}?", path[is_inner:]):
+        if variable := re.search(r"\$\{?\w+\}?|\$\(|\*", path[is_inner:]):
             raise Invalid(
-                f"no shell reads a directive, so {variable[0]:.60} has no value; write it out"
+                f"no shell reads a directive, so {variable[0]:.60} is not expanded; write it out"
             )
     return places.normalise(written, direction)
 

@@ -40,7 +40,7 @@ def stage_in(record: BufferRecord) -> BufferRecord:
         return record
     if record.phase != "failed" or holds_results(record):
         raise _refusal(record, "staging in again could overwrite the job's results")
-    return replace(record, phase="pending", error=None)
+    return replace(record, phase="pending", error=None, progress=None)
 
 
 def begin(record: BufferRecord, now: datetime) -> BufferRecord:
@@ -63,6 +63,11 @@ def stage_out(record: BufferRecord) -> BufferRecord:
     if record.phase != "staged-in" and not holds_results(record):
         raise _refusal(record, "it has nothing to stage out")
     return replace(record, phase="post-run", error=None, progress=None)
+
+
+def require_stage_out_ahead(record: BufferRecord) -> None:
+    if record.phase in ("post-run", "staging-out", "staged-out"):
+        raise _refusal(record, "it is too late to change stage_out")
 
 
 def delete(record: BufferRecord, *, hurry: bool) -> BufferRecord:

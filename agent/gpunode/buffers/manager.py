@@ -75,7 +75,12 @@ class Buffers:
                 found.append(Condition(code, f"buffer {record.id}: {record.error.detail}"))
         if self.recovered.is_set() and (pending := self._pending()):
             obstacles = filter(None, map(self._room().obstacle, pending))
-            found += [Condition("buffer_too_large", obstacle.detail) for obstacle in obstacles]
+            found += [Condition("buffer_too_large", obstacle) for obstacle in obstacles]
+            found += [
+                Condition("buffer_abandoned", f"buffer {r.id} failed to stage in, and holds room")
+                for r in records
+                if r.phase == "failed" and not lifecycle.holds_results(r)
+            ]
         return found + [
             Condition(
                 "buffer_lost", f"volume {name} has no buffer; save what it holds, and delete it"
@@ -160,8 +165,7 @@ class Buffers:
         )
         self._storage.check_persistent(record.spec)
         room = self._room(record)
-        if obstacle := room.obstacle(record):
-            raise obstacle
+        room.require_possible(record)
         return lifecycle.admit(record, record.created) if record in room.admitted() else record
 
     def _changed(self, record: BufferRecord, asked: BufferSpec, write: Write) -> BufferRecord:
@@ -174,9 +178,12 @@ class Buffers:
         if fixed := specs.differences(record.spec, spec, may_change=may_change):
             raise Conflict(
                 f"buffer {record.id} exists with another {' and '.join(fixed)}; only "
-                "expected_start and time_limit can change, with If-Match",
+                "expected_start, time_limit and stage_out can change, with If-Match",
                 generation=record.generation,
             )
+        if spec.stage_out != record.spec.stage_out:
+            lifecycle.require_stage_out_ahead(record)
+            policy.check_endpoints(spec, record.user, self._worker.config.buffers)
         return replace(record, spec=spec, generation=record.generation + (spec != record.spec))
 
     def _fit(self, asked: BufferSpec) -> BufferSpec:
@@ -229,16 +236,17 @@ class Buffers:
         self, record: BufferRecord, estimates: dict[str, datetime] | None = None
     ) -> Buffer:
         env = places.environment(self._layout, record.id, record.spec)
-        is_pending = record.phase == "pending"
+        start = record.admitted
+        if record.phase == "pending":
+            start = (estimates or self._estimated()).get(record.id)
+            start = start and max(start, _now())  # a job ahead may have overrun its limit
         status = BufferStatus(
             phase=record.phase,
             path=env.get(places.JOB),
             volume=record.volume_id,
             env=env,
             progress=self._worker.progress.get(record.id, record.progress),
-            estimated_start=(estimates or self._estimated()).get(record.id)
-            if is_pending
-            else record.admitted,
+            estimated_start=start,
             tres=needs.tres(record.spec),
             error=record.error,
         )

@@ -11,8 +11,9 @@ from gpunode.volumes.models import OwnerId
 MAX_COPIES = 1000
 MAX_PERSISTENT = 32
 
+LAST_MOMENT = 2**33  # with every time limit of a queue added, it is still a date
 _YEAR = 366 * 86400
-UnixTime = Annotated[float, Meta(ge=0, lt=2**33)]
+UnixTime = Annotated[float, Meta(ge=0, lt=LAST_MOMENT)]
 Moment = Annotated[datetime, Meta(tz=True)]
 
 

@@ -18,6 +18,10 @@ def check(spec: BufferSpec, user: User, config: BuffersConfig) -> None:
         raise Forbidden(f"{user} is not in buffers.allow_users")
     if spec.create_persistent and not user.is_among(config.persistent_users):
         raise Forbidden(f"{user} may not create persistent buffers; see buffers.persistent_users")
+    check_endpoints(spec, user, config)
+
+
+def check_endpoints(spec: BufferSpec, user: User, config: BuffersConfig) -> None:
     allowed = endpoints(user, config)
     for name, bucket, _ in needs.endpoints(spec):
         if name not in config.s3:

@@ -31,7 +31,7 @@ def admit(queue: Iterable[Waiting], free: Amounts, capacity: Amounts) -> list[st
     """In the queue's order. An account that is absent from `free` has no limit.
 
     Nobody overtakes a buffer that waits for a pool, so a large one is not starved. One that waits
-    for its own user's allowance, or is larger than its pool has become, holds up no other user.
+    for its own user's allowance, or for more than `capacity`, holds up no other user.
     """
     left, admitted = dict(free), []
     closed: set[Account] = set()

@@ -23,49 +23,86 @@ class Room:
     ) -> None:
         self._records = records
         self._volumes = volumes
+        coming = {
+            new.name
+            for record in records
+            if record.phase in ("pending", "staging-in") and not record.is_set_up
+            for new in record.spec.create_persistent
+        }
         self._pending = sorted(
-            (record for record in records if record.phase == "pending"),
+            (r for r in records if r.phase == "pending" and not self._awaits(r, coming)),
             key=lambda record: (record.spec.expected_start or record.created, record.created),
         )
         self._queue = [self._waiting(record) for record in self._pending]
+        self._count(config)
+
+    def _count(self, config: BuffersConfig) -> None:
+        pools, pending = (
+            self._volumes.pools.all(),
+            [r for r in self._records if r.phase == "pending"],
+        )
         # A pool that has left the config has no room, which is not the same as no limit.
         self._capacity: dict[Account, int] = {
-            account: 0 for w in self._queue for account in w.wants if isinstance(account, str)
+            **{a: 0 for entry in self._queue for a in entry.wants if isinstance(a, str)},
+            **{pool.name: pool.capacity for pool in pools},
+            **{r.spec.uid: most for r in pending if (most := policy.limit(r.user, config))},
         }
-        self._free = dict(self._capacity)
-        for pool in volumes.pools.all():
-            self._capacity[pool.name], self._free[pool.name] = pool.capacity, pool.free or 0
-        limits = {r.spec.uid: policy.limit(r.user, config) for r in self._pending}
-        for uid, limit in limits.items():
-            if limit is not None:
-                self._capacity[uid] = limit
-                self._free[uid] = limit - volumes.total_size((JOB_VOLUME, PERSISTENT_VOLUME), uid)
-        for record in records:
+        held: Counter[Account] = Counter()
+        lasting: Counter[Account] = Counter()  # what no job's end gives back
+        for volume_id, pool, uid, size in self._volumes.reservations():
+            is_counted = volume_id.startswith((JOB_VOLUME, PERSISTENT_VOLUME))
+            amounts: Amounts = {pool: size, uid: size * is_counted}
+            held.update(amounts)
+            if not volume_id.startswith(JOB_VOLUME):
+                lasting.update(amounts)
+        for record in self._records:
             if record.phase == "staging-in":  # admitted, with volumes that are not made yet
-                for account, size in self._wants(record).items():
-                    if account in self._free:
-                        self._free[account] -= size
+                held.update(self._wants(record))
+        self._free = {account: most - held[account] for account, most in self._capacity.items()}
+        self._attainable = {a: most - lasting[a] for a, most in self._capacity.items()}
 
     def admitted(self) -> list[BufferRecord]:
-        chosen = set(queue.admit(self._queue, self._free, self._capacity))
+        chosen = set(queue.admit(self._queue, self._free, self._attainable))
         return [record for record in self._pending if record.id in chosen]
 
     def estimates(self, now: datetime) -> dict[str, datetime]:
         head = self._queue[:_ESTIMATED]
-        return queue.estimate(head, self._free, self._capacity, self._releases(now), now)
+        return queue.estimate(head, self._free, self._attainable, self._releases(now), now)
 
-    def obstacle(self, record: BufferRecord) -> NoCapacity | None:
-        """Why no wait would ever make room for a pending buffer."""
+    def require_possible(self, record: BufferRecord) -> None:
+        if excess := self._excess(record, self._capacity):
+            holder, size, most = excess
+            raise NoCapacity(
+                f"buffer {record.id} needs {format_size(size)}, "
+                f"and {holder} is {format_size(most)} in all",
+                wanted=size,
+                capacity=most,
+            )
+
+    def obstacle(self, record: BufferRecord) -> str | None:
+        """Why the end of every job would still not make room for a pending buffer."""
+        if (excess := self._excess(record, self._attainable)) is None:
+            return None
+        holder, size, most = excess
+        return (
+            f"buffer {record.id} needs {format_size(size)}, "
+            f"and {holder} leaves {format_size(max(most, 0))} for jobs"
+        )
+
+    def _excess(self, record: BufferRecord, room: Amounts) -> tuple[str, int, int] | None:
         for account, size in self._wants(record).items():
-            if size > (capacity := self._capacity.get(account, size)):
+            if size > room.get(account, size):
                 holder = f"pool {account}" if isinstance(account, str) else f"{record.user}'s limit"
-                return NoCapacity(
-                    f"buffer {record.id} needs {format_size(size)}, "
-                    f"and {holder} is {format_size(capacity)} in all",
-                    wanted=size,
-                    capacity=capacity,
-                )
+                return holder, size, room[account]
         return None
+
+    def _awaits(self, record: BufferRecord, coming: set[str]) -> bool:
+        """Whether it attaches a persistent buffer that another is still to create."""
+        others = coming - {new.name for new in record.spec.create_persistent}
+        return any(
+            not self._volumes.is_usable(persistent_volume(name))
+            for name in others.intersection(record.spec.persistent)
+        )
 
     def _waiting(self, record: BufferRecord) -> Waiting:
         start = record.spec.expected_start or record.created

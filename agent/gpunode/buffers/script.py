@@ -9,10 +9,8 @@ from gpunode.errors import Invalid
 
 _MAX_DIRECTIVE = 16384
 
-# A verb that is run together with its prefix is a slip, which must not pass for a comment.
-_PREFIX = re.compile(
-    r"(#(?:DW|BB))(?=[\s\\]|\Z|jobdw|stage_|persistentdw|create_|destroy_)", re.IGNORECASE
-)
+# A prefix that runs into punctuation or a verb is a slip, which must not pass for a comment.
+_PREFIX = re.compile(r"(#(?:DW|BB))(?=\W|\Z|_?(?:job|stage|persist|create|destroy))", re.IGNORECASE)
 _NEXT_COMPONENT = re.compile(r"#SBATCH\s+(hetjob|packjob)\b", re.IGNORECASE)
 _VALUE = r"""(?:[^\s"'\\]|\\.|"[^"]*"|'[^']*')+"""
 _SETTING = re.compile(rf"([^\s=]+)(?:\s*(=)(?:(?:\s+(?![\w-]+\s*=|#))?({_VALUE}))?)?(?:\s+|\Z)")
@@ -51,6 +49,12 @@ def read(script: str) -> list[Directive]:
     return found
 
 
+def ignored(script: str) -> list[int]:
+    """The lines below the first command that look like directives."""
+    lines = list(enumerate(_split(script), start=1))[len(list(_header(script))) :]
+    return [number for number, line in lines if _PREFIX.match(line)]
+
+
 def count_components(script: str) -> int:
     return 1 + sum(bool(_NEXT_COMPONENT.match(line)) for _, line in _header(script))
 
@@ -70,10 +74,13 @@ def at_line(number: int, error: Invalid) -> Invalid:
     return Invalid(f"line {number}: {error.detail}", line=number)
 
 
+def _split(script: str) -> list[str]:
+    return [line.strip() for line in re.split(r"\r\n?|\n", script.removeprefix("\ufeff"))]
+
+
 def _header(script: str) -> Iterator[tuple[int, str]]:
     is_continued = False
-    for number, raw in enumerate(re.split(r"\r\n?|\n", script.removeprefix("\ufeff")), start=1):
-        line = raw.strip()
+    for number, line in enumerate(_split(script), start=1):
         if line and not line.startswith("#") and not is_continued:
             return
         is_continued = line.endswith("\\") and (is_continued or bool(_PREFIX.match(line)))
@@ -85,6 +92,8 @@ def _continued(number: int, text: str, lines: Iterator[tuple[int, str]]) -> str:
         _, line = next(lines, (0, ""))
         if not line:
             raise at_line(number, Invalid("it ends in a backslash, and nothing continues it"))
+        if re.search(r"\s#", _QUOTING.sub("", text)):
+            raise at_line(number, Invalid("a comment cannot be continued; remove it, or the \\"))
         prefix = _PREFIX.match(line)
         text = f"{text[:-1]} {line[prefix.end() :] if prefix else line.removeprefix('#')}"
     if len(text) > _MAX_DIRECTIVE:

@@ -8,12 +8,12 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from gpunode.buffers import directives, needs
-from gpunode.buffers.models import BufferRequest, BufferSpec, Needs
+from gpunode.buffers.models import LAST_MOMENT, BufferRequest, BufferSpec, Needs
 from gpunode.errors import Invalid
 from gpunode.units import round_up
 from gpunode.volumes.models import Pool
 
-_CHANGEABLE = ("expected_start", "time_limit")
+_CHANGEABLE = ("expected_start", "time_limit", "stage_out")
 
 
 def from_request(request: BufferRequest) -> BufferSpec:
@@ -28,17 +28,15 @@ def from_request(request: BufferRequest) -> BufferSpec:
     else:
         wanted = directives.parse(request.script, request.het_component or 0)
     if wanted == Needs():
-        raise Invalid(
-            "a buffer needs a size, or a script"
-            if request.script is None
-            else "the script has no #DW or #BB directive above its first command"
-        )
-    start = request.expected_start
+        if request.script is None:
+            raise Invalid("a buffer needs a size, or a script")
+        part = "" if request.het_component is None else f" for component {request.het_component}"
+        raise Invalid(f"the script has no #DW or #BB directive{part} above its first command")
     return BufferSpec(
         **asdict(wanted),
         uid=request.uid,
         gid=request.gid,
-        expected_start=datetime.fromtimestamp(start, UTC) if isinstance(start, float) else start,
+        expected_start=_moment(request.expected_start),
         time_limit=request.time_limit,
     )
 
@@ -53,6 +51,18 @@ def fit(spec: BufferSpec, find_pool: Callable[[str | None], Pool]) -> BufferSpec
     created = [replace(new, **fitted(new.size, new.pool)) for new in spec.create_persistent]
     own = fitted(spec.size, spec.pool) if spec.size else {}
     return replace(spec, create_persistent=created, **own)
+
+
+def _moment(given: datetime | float | None) -> datetime | None:
+    if given is None:
+        return None
+    seconds = given.timestamp() if isinstance(given, datetime) else given
+    if not 0 <= seconds < LAST_MOMENT:
+        raise Invalid(
+            "expected_start must be from 1970 to 2241; leave it out where it is not known",
+            field="expected_start",
+        )
+    return datetime.fromtimestamp(seconds, UTC)
 
 
 def digest(spec: BufferSpec) -> str:

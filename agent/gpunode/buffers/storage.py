@@ -131,7 +131,9 @@ class Storage:
         return [
             record.id
             for record in self._records.values()
-            if name in record.spec.persistent and record.phase not in ("pending", "teardown")
+            if name in record.spec.persistent
+            and record.phase not in ("pending", "teardown")
+            and not (record.error and record.error.step == "setup")
         ]
 
     def _links(self, record: BufferRecord) -> dict[Path, str]:

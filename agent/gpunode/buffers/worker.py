@@ -15,6 +15,7 @@ from gpunode.buffers.records import Records
 from gpunode.buffers.storage import Storage
 from gpunode.buffers.transfer import runner
 from gpunode.buffers.transfer.order import Order
+from gpunode.buffers.turns import Turns
 from gpunode.config import Config
 from gpunode.errors import Error, NoCapacity, Unavailable, as_error
 from gpunode.layout import Layout
@@ -43,7 +44,7 @@ class Worker:
         self._storage = storage
         self._working: set[str] = set()
         self._interruptible: dict[str, asyncio.Task[None]] = {}
-        self._transfers: list[str] = []  # in order of arrival; the first few run
+        self._turns = Turns(records.store.revision, lambda: self.config.buffers.transfers)
         self.progress: dict[str, Progress] = {}
 
     def follow_records(self, group: asyncio.TaskGroup) -> None:
@@ -114,7 +115,8 @@ class Worker:
             self.progress[record.id] = progress
             self._records.store.revision.note_telemetry()
 
-        async with self._turn(record.id), self._step(f"stage-{direction}"):
+        async with self._turns.turn(spec.uid, direction), self._step(f"stage-{direction}"):
+            report(Progress())
             await self._storage.link(record)  # or a disk that is gone would look like no results
             order = Order(
                 direction=direction,
@@ -126,19 +128,6 @@ class Worker:
                 lock=str(self._storage.transfer_lock(record)),
             )
             await runner.run(order, report)
-
-    @asynccontextmanager
-    async def _turn(self, buffer_id: str) -> AsyncIterator[None]:
-        revision = self._records.store.revision
-        self._transfers.append(buffer_id)
-        try:
-            await revision.wait_until(
-                lambda: self._transfers.index(buffer_id) < self.config.buffers.transfers
-            )
-            yield
-        finally:
-            self._transfers.remove(buffer_id)
-            revision.advance()
 
     @asynccontextmanager
     async def _step(self, name: str) -> AsyncIterator[None]:

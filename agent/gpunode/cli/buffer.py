@@ -2,6 +2,8 @@
 
 import asyncio
 import pwd
+import re
+import sys
 from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
@@ -45,7 +47,7 @@ async def show(client: Client, buffer_id: Id, as_json: output.AsJson = False) ->
 @app.command()
 def check(file: Path, as_json: output.AsJson = False) -> None:
     """Check a job script's directives. This needs no agent."""
-    text = script.decode(file.read_bytes())
+    text = _read(file)
     found = [directives.parse(text, part) for part in range(script.count_components(text))]
     if as_json:
         output.print_json(found)
@@ -91,8 +93,8 @@ async def create(
         needs=Needs(
             size=None if size is None else parse_size(size),
             pool=pool,
-            stage_in=_copies(stage_in),
-            stage_out=_copies(stage_out),
+            stage_in=_copies(stage_in, "="),
+            stage_out=_copies(stage_out, "=(?=/|s3://)"),
         ),
         expected_start=expected_start and expected_start.astimezone(),
         time_limit=time_limit,
@@ -192,6 +194,8 @@ def _news(buffer: Buffer) -> str | None:
     if status.phase == "pending":
         start = status.estimated_start
         return "waits for room" + (f" until about {output.moment(start)}" if start else "")
+    if status.progress is None and status.phase == "staging-out":
+        return "waits for its turn"
     return _progress(status.progress) if status.progress else None
 
 
@@ -218,16 +222,24 @@ async def _follow(client: Client, buffer: Buffer) -> Buffer:
 
 def _read(file: Path) -> str:
     """Only the directives travel: a script's body may be large, or hold secrets."""
-    return script.leading_comments(script.decode(file.read_bytes()))
+    text = script.decode(file.read_bytes())
+    for number in script.ignored(text):
+        print(
+            f"gpunode: line {number} is below the first command, so it is ignored", file=sys.stderr
+        )
+    return script.leading_comments(text)
 
 
-def _copies(pairs: list[str] | None) -> list[Copy]:
+def _copies(pairs: list[str] | None, separator: str) -> list[Copy]:
     copies = []
     for pair in pairs or []:
-        source, _, destination = pair.rpartition("=")
-        if not (source and destination):
-            raise Invalid(f"{pair!r} is not SOURCE=DESTINATION, as in /shared/data=in")
-        copies.append(Copy(source=source, destination=destination))
+        sides = [side.replace(r"\=", "=") for side in re.split(rf"(?<!\\){separator}", pair)]
+        if len(sides) != 2:
+            raise Invalid(
+                f"{pair!r} is not SOURCE=DESTINATION, as in /shared/set=in or out=/shared/run; "
+                r"write a path's own = as \="
+            )
+        copies.append(Copy(source=sides[0], destination=sides[1]))
     return copies
 
 

@@ -85,12 +85,12 @@ class Volumes:
     def ids(self, prefix: str) -> set[str]:
         return {record.id for record in self._records.values() if record.id.startswith(prefix)}
 
-    def total_size(self, prefixes: tuple[str, ...], uid: int) -> int:
-        return sum(
-            record.reserved
+    def reservations(self) -> list[tuple[str, str, int, int]]:
+        """Each volume's id, pool, owner and size."""
+        return [
+            (record.id, self.pools.name_of(record), record.spec.uid, record.reserved)
             for record in self._records.values()
-            if record.spec.uid == uid and record.id.startswith(prefixes)
-        )
+        ]
 
     def require_can_give(self, uid: int, gid: int) -> None:
         rules.require_can_give(uid, gid, self._agent)
