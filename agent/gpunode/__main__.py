@@ -10,7 +10,7 @@ def main() -> None:
     try:
         if sys.argv[1:2] == ["run"]:
             signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until the daemon can reload
-            sys.modules["rich"] = None  # type: ignore[assignment]  # or structlog imports it: 7 MiB
+            _keep_out_rich()
             from gpunode.cli.run import run
 
             run(sys.argv[2:])
@@ -18,6 +18,11 @@ def main() -> None:
             from gpunode.slurm import hooks  # slurmctld waits for some of them with its locks held
 
             hooks.main(sys.argv[3:])
+        elif sys.argv[1:2] == ["kubernetes"]:
+            _keep_out_rich()
+            from gpunode.cli import kubernetes
+
+            kubernetes.main(sys.argv[2:])
         else:
             from gpunode.cli.app import app
 
@@ -27,6 +32,11 @@ def main() -> None:
     except (Error, OSError) as error:
         print(f"gpunode: {explain(error)}", file=sys.stderr)
         sys.exit(2 if isinstance(error, Invalid) else 1)
+
+
+def _keep_out_rich() -> None:
+    """For the programs that run for ever: structlog would import it, at a cost of 7 MiB."""
+    sys.modules["rich"] = None  # type: ignore[assignment]
 
 
 if __name__ == "__main__":

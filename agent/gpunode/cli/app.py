@@ -33,6 +33,12 @@ def run() -> None:
     raise Invalid("`run` must be the first argument")
 
 
+@app.command()
+def kubernetes() -> None:
+    """Print the manifests for Kubernetes, or run its controller or plugin."""
+    raise Invalid("`kubernetes` must be the first argument")  # listed here as `run` is
+
+
 for command in (status.status, gpus.gpus, cordon.cordon, cordon.uncordon, repair.repair):
     app.command()(command)
 app.command("exec", context_settings={"allow_interspersed_args": False})(exec_command)

@@ -1,0 +1,129 @@
+"""What a SharePod asks for, checked. All pure."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from gpunode.errors import Invalid
+from gpunode.kubernetes.controller import share
+from gpunode.kubernetes.controller.selector import Selector
+from gpunode.kubernetes.controller.share import Share
+
+OWNER_LABEL = "gpunode.io/sharepod"
+_WHOLE_CARD = "nvidia.com/gpu"
+_MAX_LABEL = 63
+
+
+class _Resources(Struct):
+    limits: dict[str, Any] = {}
+    requests: dict[str, Any] = {}
+    claims: list[dict[str, Any]] = []
+
+
+class _Container(Struct):
+    resources: _Resources | None = None
+
+
+class _Term(Struct, rename="camel"):
+    match_fields: list[Any] | None = None
+
+
+class _NodeSelector(Struct, rename="camel"):
+    node_selector_terms: list[_Term] | None = None
+
+
+class _NodeAffinity(Struct, rename="camel"):
+    required_during_scheduling_ignored_during_execution: _NodeSelector | None = None
+
+
+class _Affinity(Struct, rename="camel"):
+    node_affinity: _NodeAffinity | None = None
+
+
+class _PodSpec(Struct, rename="camel"):
+    """Only what the controller touches. The API server checks the rest."""
+
+    containers: Annotated[list[_Container], Meta(min_length=1)]
+    init_containers: list[_Container] | None = None
+    resource_claims: list[dict[str, Any]] | None = None
+    node_name: str | None = None
+    affinity: _Affinity | None = None
+
+
+class _Spec(Struct, rename="camel"):
+    pod_spec: _PodSpec
+    replicas: Annotated[int, Meta(ge=0)] = 1
+    prewarm: Annotated[int, Meta(ge=0)] = 0
+    selector: Selector | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wish:
+    replicas: int
+    prewarm: int
+    pod_spec: dict[str, Any]
+    share: Share | None
+    selector: Selector
+    labels: dict[str, str]
+    template: str  # pods of another template are replaced; labels are changed in place
+
+    def labels_of(self, *, is_spare: bool) -> dict[str, str]:
+        hidden = self.selector.needed_keys() if is_spare else ()
+        return {key: value for key, value in self.labels.items() if key not in hidden}
+
+
+def read(sharepod: dict[str, Any]) -> Wish:
+    metadata = sharepod["metadata"]
+    try:
+        spec = msgspec.convert(sharepod.get("spec", {}), _Spec)
+    except msgspec.ValidationError as error:
+        raise Invalid(str(error).replace("`$", "`spec")) from None
+    wanted = share.read(metadata.get("annotations") or {})
+    if wanted:
+        _require_no_whole_card(spec.pod_spec)
+    selector = spec.selector or Selector()
+    if selector == Selector():
+        selector = Selector({OWNER_LABEL: shorten(metadata["name"], _MAX_LABEL)})
+    labels = (metadata.get("labels") or {}) | selector.match_labels
+    _require_usable(selector, labels, spec.prewarm)
+    pod_spec = sharepod["spec"]["podSpec"]
+    return Wish(
+        replicas=spec.replicas,
+        prewarm=spec.prewarm,
+        pod_spec=pod_spec,
+        share=wanted,
+        selector=selector,
+        labels=labels,
+        template=_digest([metadata["uid"], pod_spec, wanted]),
+    )
+
+
+def shorten(name: str, most: int) -> str:
+    return name if len(name) <= most else f"{name[: most - 9].rstrip('.-')}-{_digest(name)}"
+
+
+def _require_no_whole_card(pod: _PodSpec) -> None:
+    for container in (*pod.containers, *(pod.init_containers or [])):
+        if (asked := container.resources) and _WHOLE_CARD in asked.limits | asked.requests:
+            raise Invalid(f"a container asks for {_WHOLE_CARD} beside the share; remove one")
+
+
+def _require_usable(selector: Selector, labels: dict[str, str], prewarm: int) -> None:
+    for requirement in selector.match_expressions:
+        if bool(requirement.values) != (requirement.operator in ("In", "NotIn")):
+            needs = "takes no" if requirement.values else "needs"
+            raise Invalid(f"selector.matchExpressions: {requirement.operator} {needs} values")
+        if not requirement.is_met_by(labels):
+            raise Invalid(
+                f"selector.matchExpressions: the pods cannot meet `{requirement}`; their labels "
+                "are the SharePod's own and selector.matchLabels"
+            )
+    if prewarm and not selector.needed_keys():
+        raise Invalid("prewarm needs a selector that asks for some label, which spare pods lack")
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:8]
