@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import ssl
 import threading
 from contextlib import asynccontextmanager, suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import obstore
 import pytest
+import trustme
 from msgspec.structs import replace
 
 from gpunode.buffers.transfer.order import Endpoint
@@ -65,8 +67,8 @@ def files_of(top):
 
 
 @asynccontextmanager
-async def outage(job, server, *, after, is_brief=False):
-    """Puts a relay before the server, which drops everything once `after` bytes have passed."""
+async def relay(job, server, *, cut_after=0, is_brief=False, tls=None):
+    """Stands before the server, and can drop everything once some bytes have passed."""
     writers, passed = [], 0
 
     async def forward(reader, writer):
@@ -74,9 +76,9 @@ async def outage(job, server, *, after, is_brief=False):
         with suppress(OSError):
             while data := await reader.read(MIB):
                 passed += len(data)
-                if passed - len(data) < after <= passed:
+                if passed - len(data) < cut_after <= passed:
                     if not is_brief:
-                        relay.close()
+                        listener.close()
                     for each in writers:
                         each.transport.abort()
                 writer.write(data)
@@ -88,13 +90,15 @@ async def outage(job, server, *, after, is_brief=False):
         writers.extend([writer, far_writer])
         await asyncio.gather(forward(reader, far_writer), forward(far_reader, writer))
 
-    relay = await asyncio.start_server(serve, "127.0.0.1")
-    configure(job, url=f"http://127.0.0.1:{relay.sockets[0].getsockname()[1]}")
+    listener = await asyncio.start_server(serve, "127.0.0.1", ssl=tls)
+    configure(
+        job, url=f"http{'s' if tls else ''}://127.0.0.1:{listener.sockets[0].getsockname()[1]}"
+    )
     try:
         yield
-        assert passed >= after
+        assert passed >= cut_after
     finally:
-        relay.close()
+        listener.close()
         configure(job, url=server.url)
 
 
@@ -155,12 +159,12 @@ async def test_an_outage_in_mid_download_fails_the_step_and_a_brief_one_does_not
     data = os.urandom(40 * MIB)
     server.bucket().put("outage/large", data)
     copy = ("s3://lab/data/outage", ".")
-    async with outage(job, server, after=10 * MIB):
+    async with relay(job, server, cut_after=10 * MIB):
         with pytest.raises(Unavailable, match=r"s3://lab/data/outage/large: .*out of reach"):
             await job.run("in", copy)
     assert os.listdir(job.buffer) == []
     configure(job, patience=20)
-    async with outage(job, server, after=10 * MIB, is_brief=True):
+    async with relay(job, server, cut_after=10 * MIB, is_brief=True):
         await job.run("in", copy)
     assert (job.buffer / "large").read_bytes() == data
 
@@ -168,13 +172,41 @@ async def test_an_outage_in_mid_download_fails_the_step_and_a_brief_one_does_not
 async def test_an_outage_in_mid_upload_loses_nothing_and_is_waited_out_once(job, server, rclone):
     write(job.buffer, {"large": os.urandom(40 * MIB)} | {f"many/{n}": "x" for n in range(300)})
     copies = [("large", "s3://lab/data/cut/"), ("many", "s3://lab/data/cut/many")]
-    async with outage(job, server, after=10 * MIB), asyncio.timeout(15):
+    async with relay(job, server, cut_after=10 * MIB), asyncio.timeout(15):
         with pytest.raises(Unavailable, match=r"s3://lab/data/cut/large: .*Connection refused"):
             await job.run("out", *copies, ("many", job.shared))
     assert obstore.list(server.bucket(), "cut").collect() == []
     assert len(contents(job.shared)) == 300
     await job.run("out", *copies)
     rclone("check", "--download", job.buffer, "lab:data/cut")
+
+
+async def test_a_certificate_is_checked_against_a_file_that_the_user_cannot_read(
+    job, server, tmp_path, monkeypatch
+):
+    authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(tls)
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    async with relay(job, server, tls=tls):
+        with pytest.raises(Unavailable, match="UnknownIssuer"):
+            await job.run("in", ("s3://lab/data/ready", "."))
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
+        await job.run("in", ("s3://lab/data/ready", "."))
+    assert contents(job.buffer) == {"ready": "yes"}
+
+
+def test_an_upload_of_a_file_that_keeps_changing_is_abandoned(job, server, rclone, monkeypatch):
+    log = write(job.buffer, {"log": bytes(9 * MIB)}) / "log"
+    real = os.pread
+
+    def read_and_append(*arguments):
+        os.truncate(log, log.stat().st_size + 1)
+        return real(*arguments)
+
+    monkeypatch.setattr(os, "pread", read_and_append)
+    assert job.copy("out", (".", "s3://lab/data/busy")).detail.startswith(f"{log} kept changing")
+    assert obstore.list(server.bucket(), "busy").collect() == []
+    assert "busy" not in rclone("backend", "list-multipart-uploads", "lab:data")
 
 
 async def test_a_name_that_s3_cannot_hold_is_named_and_the_rest_is_saved(job, server):

@@ -1,6 +1,7 @@
 """S3 clients for the endpoints in an order, and their errors in our words."""
 
 import configparser
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,7 +18,7 @@ from gpunode.buffers.transfer.order import Endpoint
 from gpunode.errors import Error, Forbidden, Invalid, NotFound, Unavailable, explain
 
 if TYPE_CHECKING:
-    from obstore.store import S3Config
+    from obstore.store import ClientConfig, S3Config
 
 _KINDS: dict[str, type[Error]] = {"401": Forbidden, "403": Forbidden, "404": NotFound}
 
@@ -44,6 +45,7 @@ class Buckets:
         self._stores: dict[tuple[str, str], S3Store] = {}
         self._credentials: dict[str, S3Config] = {}
         self._faults: dict[str, str] = {}
+        self._authorities = _read_authorities()
         for name, endpoint in endpoints.items():
             try:
                 self._credentials[name] = _read_credentials(endpoint.credentials_file)
@@ -62,7 +64,8 @@ class Buckets:
         if name not in self._credentials:
             raise Unavailable(f"{url}: {self._faults[name]}")
         if (name, bucket) not in self._stores:
-            self._stores[name, bucket] = _connect(endpoint, bucket, self._credentials[name])
+            keys = self._credentials[name]
+            self._stores[name, bucket] = _connect(endpoint, bucket, keys, self._authorities)
         return Key(self._stores[name, bucket], name, bucket, found.key.strip("/"))
 
     @contextmanager
@@ -101,7 +104,9 @@ def _diagnose(text: str, *, is_about_name: bool) -> tuple[type[Error], str]:
     return Unavailable, f"the endpoint is out of reach: {cause}"
 
 
-def _connect(endpoint: Endpoint, bucket: str, credentials: "S3Config") -> S3Store:
+def _connect(
+    endpoint: Endpoint, bucket: str, credentials: "S3Config", authorities: "ClientConfig"
+) -> S3Store:
     patience = timedelta(seconds=endpoint.patience)
     return S3Store(
         bucket,
@@ -110,6 +115,7 @@ def _connect(endpoint: Endpoint, bucket: str, credentials: "S3Config") -> S3Stor
             "allow_http": endpoint.url.startswith("http://"),
             "read_timeout": 3 * patience,
             "timeout": timedelta(hours=1),
+            **authorities,
         },
         retry_config={
             "max_retries": 100,
@@ -121,6 +127,14 @@ def _connect(endpoint: Endpoint, bucket: str, credentials: "S3Config") -> S3Stor
             },
         },
     )
+
+
+def _read_authorities() -> "ClientConfig":
+    """The system's store is open to all users, but a site's own file may not be."""
+    try:
+        return {"root_certificate": Path(os.environ.pop("SSL_CERT_FILE")).read_bytes()}
+    except (KeyError, OSError):
+        return {}
 
 
 def _read_credentials(path: str | None) -> "S3Config":

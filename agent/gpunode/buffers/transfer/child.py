@@ -25,6 +25,7 @@ _PR_SET_PDEATHSIG = 1
 _PR_SET_DUMPABLE = 4
 _NICENESS = 10
 _REPORT_INTERVAL = 0.2
+_COUNT_AFTER = 1.0  # a shorter transfer needs no progress bar
 
 
 def main(agent: int) -> None:
@@ -42,16 +43,13 @@ def main(agent: int) -> None:
     else:
         _supervise(engine, tally)
     _send(Report(progress=tally.progress(), is_last=True, failure=tally.failure()))
-    os._exit(0)  # the thread that counts may still be waiting on a slow source
 
 
 def _supervise(engine: Engine, tally: Tally) -> None:
     signal.signal(signal.SIGTERM, lambda *_: engine.cancel())
     copying = threading.Thread(target=engine.copy)
     copying.start()
-    copying.join(_REPORT_INTERVAL)
-    if copying.is_alive():
-        threading.Thread(target=engine.count, daemon=True).start()
+    threading.Timer(_COUNT_AFTER, engine.count).start()
     while copying.is_alive():
         _send(Report(progress=tally.progress()))
         copying.join(_REPORT_INTERVAL)
@@ -102,4 +100,9 @@ def _become(uid: int, gid: int) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    try:
+        main(int(sys.argv[1]))
+    except Exception as error:
+        print(explain(error), file=sys.stderr, flush=True)
+        os._exit(1)
+    os._exit(0)  # without waiting for the thread that counts

@@ -26,7 +26,7 @@ MODE, MTIME = "gpunode-mode", "mtime"
 
 _RANGE = 32 * MIB
 _RANGES_AT_ONCE = 8
-_CHUNK = MIB // 4
+_CHUNK = MIB // 4  # obstore gathers each in a new buffer, and large ones cost page faults
 _MAX_LINK = 4095
 
 

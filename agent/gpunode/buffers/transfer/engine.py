@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from gpunode.buffers.transfer import plan
 from gpunode.buffers.transfer.crew import Crew
-from gpunode.buffers.transfer.landing import Landing
+from gpunode.buffers.transfer.landing import Landing, flushing
 from gpunode.buffers.transfer.local import Copier
 from gpunode.buffers.transfer.order import Order
 from gpunode.buffers.transfer.plan import Pair
@@ -16,7 +16,8 @@ from gpunode.buffers.transfer.walk import Batch, Folder, Mirror, walk
 if TYPE_CHECKING:
     from gpunode.buffers.transfer.s3 import S3Route
 
-_THREADS = 4
+# More threads than cores only fight over the interpreter.
+_THREADS = min(max(len(os.sched_getaffinity(0)), 2), 8)
 _BATCH_FILES = 128
 
 
@@ -37,16 +38,8 @@ class Engine:
             self._s3 = s3.S3Route(order, self._landing, tally)
 
     def copy(self) -> None:
-        busy = self._crew
-        for pair in plan.pairs(self._order, self._tally):
-            s3 = self._s3 if plan.is_s3(pair.source) or plan.is_s3(pair.destination) else None
-            crew = s3.crew if s3 else self._crew
-            if crew is not busy:
-                busy.wait()  # the two may write the same file
-                busy = crew
-            with self._tally.recording(pair.written):
-                (s3.start if s3 else self._start)(pair)
-        busy.wait()
+        with flushing(self._order.env.values() if self._order.direction == "in" else ()):
+            self._copy_pairs()
         with self._tally.recording():
             self._tally.check()
             self._landing.sync()
@@ -65,6 +58,18 @@ class Engine:
                 count(pair, counted)
         totals = counted.progress()
         self._tally.estimate(totals.bytes, totals.files)
+
+    def _copy_pairs(self) -> None:
+        busy = self._crew
+        for pair in plan.pairs(self._order, self._tally):
+            s3 = self._s3 if plan.is_s3(pair.source) or plan.is_s3(pair.destination) else None
+            crew = s3.crew if s3 else self._crew
+            if crew is not busy:
+                busy.wait()  # the two may write the same file
+                busy = crew
+            with self._tally.recording(pair.written):
+                (s3.start if s3 else self._start)(pair)
+        busy.wait()
 
     def _start(self, pair: Pair) -> None:
         with plan.named_source(pair.source, pair.type) as (source, found):

@@ -6,7 +6,7 @@ import hashlib
 import os
 import stat
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from gpunode.buffers.transfer import paths
 from gpunode.buffers.transfer.tally import trying_to
 from gpunode.errors import Invalid
 from gpunode.host import libc
-from gpunode.host.files import read_attribute
+from gpunode.host.files import read_attribute, sync_filesystem
 from gpunode.units import MIB
 
 # From this size a file is synced before it is renamed, so its stamp holds after a power cut.
@@ -23,6 +23,7 @@ LARGE = 8 * MIB
 
 _PREFIX, _SUFFIX = ".gpunode-", ".part"
 _STAMP = "user.gpunode.origin"
+_FLUSH_INTERVAL = 0.25
 _SYNC_FILE_RANGE_WRITE = 2
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
@@ -111,7 +112,7 @@ class Landing:
             os.unlink(self._partial(place), dir_fd=place.folder)
 
     def abandon(self) -> None:
-        """Removes the partial files now: their threads may be in a long sync when the kill comes."""
+        """Removes the partial files now, as their threads may be in a sync until the kill."""
         for place in self._unfinished.copy():
             self.clear(place)
 
@@ -127,6 +128,27 @@ def occupant(place: Place) -> os.stat_result | None:
         kind = "directory" if stat.S_ISDIR(found.st_mode) else "device, FIFO or socket"
         raise Invalid(f"{place.path} is a {kind}, and a file would replace it; move it away")
     return found
+
+
+@contextmanager
+def flushing(buffers: Iterable[str]) -> Iterator[None]:
+    """Keeps the disk at work on small files while more arrive, so that the sync finds little left.
+
+    Only for a buffer with a filesystem to itself: elsewhere it would slow other jobs' writes.
+    """
+    done = threading.Event()
+
+    def flush(buffer: Path) -> None:
+        with suppress(OSError):  # the last sync reports them, through a descriptor of its own
+            while buffer.resolve().parent.is_mount() and not done.wait(_FLUSH_INTERVAL):
+                sync_filesystem(buffer)
+
+    for buffer in set(buffers):
+        threading.Thread(target=flush, args=[Path(buffer)], daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
 
 
 def write_behind(descriptor: int, start: int, count: int) -> None:
