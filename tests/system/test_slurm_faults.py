@@ -54,12 +54,13 @@ def test_an_allocated_job_takes_the_room_of_jobs_that_wait_for_its_node(cluster)
 
 
 def test_jobs_outlast_a_restart_of_slurmctld(cluster):
-    staged = cluster.job().submit(STAGED + COMPUTE, "--nodelist=n1", gates=["data_in.stall"])
-    starting = cluster.job().submit(gates=["pre_run.stall"])
-    saving = cluster.job().submit(gates=["data_out.stall"])
-    stalled = {staged: "data_in", starting: "pre_run", saving: "data_out"}
-    for job, hook in stalled.items():
+    stalled = {}
+    # One by one: of two hooks that Slurm starts in the same instant, one may wait for the other.
+    for hook in ("data_in", "pre_run", "data_out"):
+        job = cluster.job().submit(STAGED + COMPUTE, "--nodelist=n1", gates=[f"{hook}.stall"])
         job.wait_for_call(hook)
+        stalled[job] = hook
+    staged = next(iter(stalled))
     cluster.stop_controller()
     for job, hook in stalled.items():
         job.lift(f"{hook}.stall")

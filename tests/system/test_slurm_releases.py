@@ -25,9 +25,10 @@ SIGNATURES = {
     "get_status": "uid, gid, 'a word'",
 }
 SCONTROL = """#!/bin/sh
-case $2 in
+case ${2:-$1} in
+--version) echo slurm 24.05.1 ;;
 hostnames) echo "$3" ;;
-config) printf 'ClusterName = new\\nSLURM_VERSION = 24.05.1\\nStateSaveLocation = /\\n' ;;
+config) printf 'ClusterName = new\\nStateSaveLocation = /\\n' ;;
 esac
 """
 SQUEUE = "#!/bin/sh\necho '7|RUNNING|nobody|7|N/A|N/A|N/A|0||n1|N/A|1-02:03:04|'\n"
@@ -73,7 +74,7 @@ def test_a_job_passes_every_hook_over_tls_and_its_owner_alone_sees_it(agents, tm
             [buffer] = agent.read("/v1/buffers")["items"]
             assert buffer["spec"]["time_limit"] == 93784
             row = call("get_status")[1].splitlines()[-1].split()
-            assert (row[:3], row[5]) == (["7", "n1", buffer["id"]], "running")
+            assert row == ["7", buffer["id"], "1.5", "MiB", "allocated", "n1"]
             assert call("get_status", uid=1000)[1].endswith("You have no buffers.")
     assert answers["real_size"] == "1572864"
     assert answers["test_data_in"] == answers["test_data_out"] == ""

@@ -38,7 +38,6 @@ class Job(NamedTuple):
 
 class Cluster(NamedTuple):
     name: str
-    release: tuple[int, ...]
     state_folder: Path
 
 
@@ -51,8 +50,11 @@ class Slurm:
 
     def cluster(self) -> Cluster:
         config = dict(re.findall(r"(?m)^(\w+) += (.*)$", self._run("scontrol", "show", "config")))
-        release = tuple(int(part) for part in config["SLURM_VERSION"].split(".")[:2])
-        return Cluster(config["ClusterName"], release, Path(config["StateSaveLocation"]))
+        return Cluster(config["ClusterName"], Path(config["StateSaveLocation"]))
+
+    def release(self) -> tuple[int, ...]:
+        """Such as (22, 5). It does not contact slurmctld."""
+        return tuple(map(int, re.findall(r"\d+", self._run("scontrol", "--version"))[:2]))
 
     def jobs(self, *selection: str) -> dict[int, Job]:
         columns = ",".join(f"{field}:|" for field in _FIELDS.split())

@@ -13,13 +13,13 @@ from gpunode.buffers import directives, places
 from gpunode.buffers.script import decode
 from gpunode.errors import Invalid
 from gpunode.layout import Layout
-from gpunode.slurm import scripts
+from gpunode.slurm import scripts, status
 from gpunode.slurm.commands import Slurm
 from gpunode.slurm.records import Attempt, Records, new_buffer_id
 from gpunode.slurm.settings import Settings, load
 from gpunode.units import MIB
 
-_ASK_AGENTS = ("data_in", "pre_run", "data_out", "job_teardown", "get_status")
+_ASK_AGENTS = ("data_in", "pre_run", "data_out", "job_teardown")
 _NO_ARRAY_TASK = "4294967294"  # as in sbatch's file names
 
 
@@ -31,12 +31,11 @@ def main(arguments: list[str]) -> None:
     if name in _ASK_AGENTS:
         from gpunode.slurm import lifecycle
 
-        answer = lifecycle.run(settings, name, rest)
+        lifecycle.run(settings, name, rest)
     elif name in _LOCAL:
-        answer = _LOCAL[name](settings, *rest)
+        print(_LOCAL[name](settings, *rest) or "", end="")
     else:
         raise Invalid(f"unknown hook {name!r}; {strict.suggest(name, [*_LOCAL, *_ASK_AGENTS])}")
-    print(answer or "", end="")
 
 
 def job_submit(settings: Settings, script: str) -> None:
@@ -104,6 +103,13 @@ def paths(settings: Settings, job_id: str, path_file: str) -> None:
     Path(path_file).write_text("".join(f"{name}={value}\n" for name, value in env.items()))
 
 
+def get_status(settings: Settings, uid: str) -> str:
+    """Before 23.02, Slurm does not say who asks, and `uid` is whatever the caller typed."""
+    slurm = Slurm(settings.slurm_bin, settings.slurm_conf)
+    is_caller = uid.isdecimal() and slurm.release() >= (23, 2)
+    return status.report(Records(settings.state), int(uid) if is_caller else None)
+
+
 def _largest(settings: Settings) -> scripts.Largest:
     by_name = Records(settings.state).pools_by_name()
     return {name: max(pool.capacity for pool in each) for name, each in by_name.items()}
@@ -116,4 +122,5 @@ _LOCAL: dict[str, Callable[..., str | None]] = {
     "setup": setup,
     "real_size": real_size,
     "paths": paths,
+    "get_status": get_status,
 }

@@ -6,18 +6,18 @@ from contextlib import suppress
 
 from gpunode.errors import Error
 from gpunode.models import Needs
-from gpunode.slurm import stage_in, stage_out, status
+from gpunode.slurm import stage_in, stage_out
 from gpunode.slurm.records import Attempt
 from gpunode.slurm.settings import Settings
 from gpunode.slurm.site import Site
 
 
-def run(settings: Settings, name: str, arguments: list[str]) -> str | None:
-    async def hook() -> str | None:
-        async with Site(settings, patient=name != "get_status") as site:
-            return await _HOOKS[name](site, *arguments)
+def run(settings: Settings, name: str, arguments: list[str]) -> None:
+    async def hook() -> None:
+        async with Site(settings, patient=True) as site:
+            await _HOOKS[name](site, *arguments)
 
-    return asyncio.run(hook())
+    asyncio.run(hook())
 
 
 async def data_in(site: Site, job: str) -> None:
@@ -71,10 +71,9 @@ def _owner_gave_up(site: Site, attempt: Attempt) -> bool:
     return False
 
 
-_HOOKS: dict[str, Callable[..., Awaitable[str | None]]] = {
+_HOOKS: dict[str, Callable[..., Awaitable[None]]] = {
     "data_in": data_in,
     "pre_run": pre_run,
     "data_out": data_out,
     "job_teardown": job_teardown,
-    "get_status": status.report,
 }

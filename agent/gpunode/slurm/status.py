@@ -1,23 +1,20 @@
-"""The text of `scontrol show bbstat`."""
+"""The text of `scontrol show bbstat`, from the records alone.
+
+Any user can ask for it, and Slurm's scheduler waits for the answer. A question to slurmctld from
+here would deadlock, and one to an agent could be slow.
+"""
 
 from collections.abc import Sequence
 
-from gpunode.models import Buffer
-from gpunode.slurm.site import Site
+from gpunode.slurm.records import Attempt, Records
 from gpunode.units import format_size
 
-_FIRST_TO_NAME_THE_CALLER = (23, 2)
+
+def report(records: Records, uid: int | None) -> str:
+    return _pools(records) + ("" if uid is None else f"\n{_buffers(records, uid)}")
 
 
-async def report(site: Site, uid: str = "") -> str:
-    """Any user can ask, so only the nodes that hold that user's buffers are contacted."""
-    # Before 23.02 the first argument is whatever the caller typed.
-    if uid.isdecimal() and site.slurm.cluster().release >= _FIRST_TO_NAME_THE_CALLER:
-        return f"{_pools(site)}\n{await _buffers(site, int(uid))}"
-    return _pools(site)
-
-
-def _pools(site: Site) -> str:
+def _pools(records: Records) -> str:
     rows = [
         (
             name,
@@ -26,39 +23,35 @@ def _pools(site: Site) -> str:
             format_size(sum(pool.free or 0 for pool in pools)),
             format_size(max(pool.capacity for pool in pools)),
         )
-        for name, pools in site.records.pools_by_name().items()
+        for name, pools in records.pools_by_name().items()
     ]
     if not rows:
         return "No pool is known yet; an operator must run `gpunode slurm pools`.\n"
-    seen = min(node.seen for node in site.records.pools().values()).astimezone()
+    seen = min(node.seen for node in records.pools().values()).astimezone()
     table = _table(("POOL", "NODES", "CAPACITY", "FREE", "LARGEST"), rows)
     return f"Pools as of {seen:%Y-%m-%d %H:%M:%S}\n{table}"
 
 
-async def _buffers(site: Site, uid: int) -> str:
-    own = [attempt for attempt in site.records.attempts() if attempt.uid == uid]
-    answers, faults = await site.ask(
-        {node for attempt in own for node in attempt.nodes}, lambda _, agent: agent.buffers()
-    )
-    held = {(node, buffer.id): buffer for node, buffers in answers.items() for buffer in buffers}
-    rows = []
-    for attempt in own:
-        for node in attempt.nodes:
-            if buffer := held.get((node, attempt.buffer_id)):
-                rows.append((str(attempt.job), node, buffer.id, *_describe(buffer)))
-            elif node in faults:
-                rows.append(
-                    (str(attempt.job), node, attempt.buffer_id, "-", "unknown", "no answer")
-                )
-    columns = ("JOB", "NODE", "BUFFER", "SIZE", "PHASE", "DETAIL")
+def _buffers(records: Records, uid: int) -> str:
+    rows = [
+        (
+            str(attempt.job),
+            attempt.buffer_id,
+            format_size(attempt.needs.size) if attempt.needs.size else "-",
+            _state(attempt),
+            ",".join(attempt.nodes),
+        )
+        for attempt in records.attempts()
+        if attempt.uid == uid
+    ]
+    columns = ("JOB", "BUFFER", "SIZE", "STATE", "NODES")
     return _table(columns, rows) if rows else "You have no buffers.\n"
 
 
-def _describe(buffer: Buffer) -> tuple[str, str, str]:
-    status, size = buffer.status, buffer.spec.size
-    copied = f"{format_size(status.progress.bytes)} copied" if status.progress else ""
-    detail = status.error.detail if status.error else copied
-    return format_size(size) if size else "-", status.phase, detail
+def _state(attempt: Attempt) -> str:
+    if attempt.ended:
+        return "kept" if attempt.unsaved else "teardown"
+    return "allocated" if attempt.allocated else "queued"
 
 
 def _table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
