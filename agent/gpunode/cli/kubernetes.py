@@ -39,6 +39,16 @@ async def _serve(options: argparse.Namespace) -> None:
 
             election = Election(cluster, options.namespace, options.lease_seconds)
             await election.run(lambda: Controller(cluster, options.namespace).run())
+        else:
+            from gpunode.kubernetes.plugin import program
+
+            await program.run(
+                cluster,
+                namespace=options.namespace,
+                node_name=options.node_name,
+                kubelet_dir=options.kubelet_dir,
+                root=options.root,
+            )
 
 
 async def _until_signal(program: Coroutine[object, object, None]) -> None:

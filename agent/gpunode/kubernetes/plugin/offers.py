@@ -1,0 +1,124 @@
+"""What the agent's state means for Kubernetes. All pure."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+from gpunode.kubernetes.plugin.share_ids import claim_of
+from gpunode.kubernetes.usage import ClaimUsage
+from gpunode.models import Gpu, Share, State
+from gpunode.shares import slots
+from gpunode.shares.record import WHOLE
+from gpunode.units import MIB
+
+_LEAST_MEMORY = 2 * MIB  # the API server wants room for a policy's minimum and one step
+
+
+@dataclass(frozen=True, kw_only=True)
+class Offer:
+    """The part of a card or MIG device that the scheduler may divide."""
+
+    uuid: str
+    type: str
+    index: int | None  # of the card, also for a MIG device
+    model: str | None
+    numa: int | None
+    profile: str | None
+    time: int
+    memory: int
+    is_whole: bool
+
+
+class Health(IntEnum):
+    """As the kubelet numbers them."""
+
+    UNKNOWN = 0
+    HEALTHY = 1
+    UNHEALTHY = 2
+
+
+_HEALTH = {"healthy": Health.HEALTHY, "degraded": Health.HEALTHY, "failed": Health.UNHEALTHY}
+
+
+def offers(state: State, abandoned: Collection[str] = ()) -> list[Offer]:
+    """The scheduler counts our shares itself, except the `abandoned`, whose claims are gone."""
+    if state.shares is None or state.node.cordon:
+        return []
+    foreign = [share for share in state.shares if not claim_of(share.id) or share.id in abandoned]
+    taken = {uuid for share in state.shares for uuid in share.status.gpus}
+    return [
+        offer
+        for gpu in state.gpus
+        if not (gpu.cordon or (gpu.mig_enabled and gpu.uuid in taken))
+        for offer in _offers_of(gpu, foreign)
+    ]
+
+
+def usable_memory(gpus: Sequence[Gpu]) -> dict[str, int | None]:
+    return {slot.uuid: slot.usable_memory for slot in slots.list_slots(gpus, (), lambda _: None)}
+
+
+def health(state: State) -> dict[str, Health]:
+    """By UUID. A device that a claim holds is reported even after it has gone."""
+    held = (uuid for share in _ours(state) for uuid in share.status.gpus)
+    return dict.fromkeys(held, Health.UNHEALTHY) | {
+        uuid: _HEALTH.get(gpu.health.state, Health.UNKNOWN)
+        for gpu in state.gpus
+        for uuid in ([mig.uuid for mig in gpu.mig_devices] if gpu.mig_enabled else [gpu.uuid])
+    }
+
+
+def gpu_info(state: State) -> str:
+    """KubeShare's node annotation, with its trailing comma."""
+    return "".join(f"{gpu.uuid}:{gpu.memory // MIB}," for gpu in state.gpus if gpu.memory)
+
+
+def usage(state: State) -> dict[str, ClaimUsage]:
+    """By claim: the mean of its cards' time, and the sum of their memory."""
+    found = {}
+    for uid, shares in by_claim(state.shares or []).items():
+        loads = [s.status.usage.gpu for s in shares if s.status.usage.gpu is not None]
+        sizes = [s.status.usage.memory for s in shares if s.status.usage.memory is not None]
+        found[uid] = ClaimUsage(
+            gpu=round(sum(loads) / len(loads), 3) if len(loads) == len(shares) else None,
+            memory=sum(sizes) if len(sizes) == len(shares) else None,
+        )
+    return found
+
+
+def by_claim(shares: Sequence[Share]) -> dict[str, list[Share]]:
+    found: dict[str, list[Share]] = {}
+    for share in shares:
+        if uid := claim_of(share.id):
+            found.setdefault(uid, []).append(share)
+    return found
+
+
+def _ours(state: State) -> list[Share]:
+    return [share for share in state.shares or [] if claim_of(share.id)]
+
+
+def _offers_of(gpu: Gpu, foreign: Sequence[Share]) -> list[Offer]:
+    profiles = {device.uuid: device.profile for device in gpu.mig_devices}
+    found = []
+    for slot in slots.list_slots([gpu], (), lambda _: None):
+        others = [share.spec for share in foreign if slot.uuid in share.status.gpus]
+        time = WHOLE - sum(round(other.request * WHOLE) for other in others)
+        memory = (slot.usable_memory or 0) - sum(other.memory for other in others)
+        is_excluded = any(other.exclusion for other in others)
+        if slot.withheld or is_excluded or time <= 0 or memory < _LEAST_MEMORY:
+            continue
+        found.append(
+            Offer(
+                uuid=slot.uuid,
+                type="MIG" if slot.uuid in profiles else "GPU",
+                index=gpu.index,
+                model=gpu.name,
+                numa=gpu.numa_node,
+                profile=profiles.get(slot.uuid),
+                time=time,
+                memory=memory - memory % MIB,
+                is_whole=not others,
+            )
+        )
+    return found
