@@ -1,7 +1,8 @@
 """Stage-in through an agent, beside `cp -a` and tuned rclone.
 
 Each contender makes a new ext4 volume through the API, fills it and syncs it, and all of that is
-timed. They take turns, in an order that rotates. The source is in the page cache.
+timed. They take turns, in an order that rotates. A transfer runs at a low priority and its peers
+do not, so other load on the machine counts against it.
 """
 
 import os
@@ -41,8 +42,9 @@ def figures(_):
         yield from bench.local("4 files of 256 MiB", large, at_least=0.95)
         yield from bench.latency(small)
         yield from bench.memory(folder)
+        few = make_tree(folder / "few", 5000, 4 * KIB, 110 * KIB)
         with Seaweed(network, folder / "s3") as server:
-            yield from bench.s3("10,000 objects of 4 to 110 KiB", small, server)
+            yield from bench.s3("5,000 objects of 4 to 110 KiB", few, server)
             yield from bench.s3("4 objects of 256 MiB", large, server)
 
 
