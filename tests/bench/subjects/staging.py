@@ -25,7 +25,7 @@ from tests.system.commands import run
 from tests.system.volumes import VOLUME, create
 
 ROUNDS = 3
-BUFFER, SIZE, UID = "/v1/buffers/job", 2 * GIB, 54321
+BUFFER, SIZE, UID = "/v1/buffers/job", 3 * GIB, 54321
 RCLONE_LOCAL = "--transfers=8 --inplace --ignore-checksum"
 RCLONE_S3 = "--transfers=16 --s3-no-head-object --ignore-checksum --use-server-modtime"
 
@@ -36,16 +36,16 @@ def figures(_):
     with open_folder() as folder, Agents(folder) as agents:  # where the job's user can reach
         pools = {"default": {"kind": "image", "filesystem": "ext4"}}
         bench = Bench(agents.start(base={}, pools=pools), rclone)
-        small = make_tree(folder / "small", 10_000, 4 * KIB, 110 * KIB)
-        large = make_tree(folder / "large", 4, 256 * MIB, 256 * MIB)
-        yield from bench.local("10,000 files of 4 to 110 KiB", small, at_least=1.3)
-        yield from bench.local("4 files of 256 MiB", large, at_least=0.95)
+        small = make_tree(folder / "small", 20_000, 4 * KIB, 110 * KIB)
+        large = make_tree(folder / "large", 4, 512 * MIB, 512 * MIB)
+        yield from bench.local("20,000 files of 4 to 110 KiB", small, at_least=1.3)
+        yield from bench.local("4 files of 512 MiB", large, at_least=0.95)
         yield from bench.latency(small)
         yield from bench.memory(folder)
         few = make_tree(folder / "few", 5000, 4 * KIB, 110 * KIB)
         with Seaweed(network, folder / "s3") as server:
             yield from bench.s3("5,000 objects of 4 to 110 KiB", few, server)
-            yield from bench.s3("4 objects of 256 MiB", large, server)
+            yield from bench.s3("4 objects of 512 MiB", large, server)
 
 
 class Bench:

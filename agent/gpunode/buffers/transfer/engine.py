@@ -16,8 +16,7 @@ from gpunode.buffers.transfer.walk import Batch, Folder, Mirror, walk
 if TYPE_CHECKING:
     from gpunode.buffers.transfer.s3 import S3Route
 
-# More threads than cores only fight over the interpreter.
-_THREADS = min(max(len(os.sched_getaffinity(0)), 2), 8)
+_THREADS = 4  # some copy while others wait for a sync, or for the network
 _BATCH_FILES = 128
 
 
