@@ -1,6 +1,7 @@
 """One measured figure, and its row in the Markdown table."""
 
 from dataclasses import KW_ONLY, dataclass
+from statistics import median
 
 HEADER = "| Figure | Measured | Peer, same run | Target | Result |\n|---|---|---|---|---|"
 
@@ -39,3 +40,10 @@ class Figure:
     def _show(self, value):
         number = f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
         return f"{number} {self.unit}"
+
+
+def compare(name, rounds, unit, peer, **target):
+    """`rounds` are pairs of ours and the peer's. The target is for their ratio."""
+    ours, theirs = map(median, zip(*rounds, strict=True))
+    yield Figure(f"{name} (median of {len(rounds)})", ours, unit, peer=(peer, theirs))
+    yield Figure("The ratio of the two", median(a / b for a, b in rounds), "times", **target)

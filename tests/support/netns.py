@@ -1,6 +1,7 @@
 """Moves this process, and all that it starts, into a network and a mount table of its own."""
 
 import ctypes
+import functools
 import os
 import subprocess
 from contextlib import contextmanager
@@ -27,6 +28,7 @@ class Network:
             os.close(inside)
 
 
+@functools.cache
 def isolate():
     """For the rest of the process's life. Only loopback is left, with every port free."""
     machine = _current_network()

@@ -168,7 +168,8 @@ class ControlPlane:
 class PodStarter:
     """Stands in for the kubelets' part in a pod's status: bound pods run, and deleted ones end."""
 
-    def __init__(self, plane):
+    def __init__(self, plane, pause=0.2):
+        self._pause = pause
         self._plane = plane
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run)
@@ -182,7 +183,7 @@ class PodStarter:
         self._thread.join()
 
     def _run(self):
-        while not self._stop.wait(0.2):
+        while not self._stop.wait(self._pause):
             with suppress(OSError, AssertionError, json.JSONDecodeError):  # an outage, or a race
                 for pod in self._plane.items(f"{PODS}?fieldSelector=spec.nodeName!%3D"):
                     self._advance(f"{PODS}/{pod['metadata']['name']}", pod)

@@ -27,7 +27,7 @@ def figures(agents):
     until(lambda: agent.metric("gpunode_http_requests_total", route="GET /metrics"))
     pids = family(agent.process.pid)
     pss = sum(pss_bytes(pid) for pid in pids)
-    alone = len({page for pid in pids for page in resident_pages(pid)}) * mmap.PAGESIZE
+    alone = resident_bytes(pids)
     name = f"Memory of all {len(pids)} processes"
     yield Figure(f"{name}, PSS", pss / MIB, "MiB", at_most=TARGET_MIB)
     yield Figure(f"{name}, shared pages counted in full", alone / MIB, "MiB", at_most=TARGET_MIB)
@@ -40,6 +40,10 @@ def family(pid):
 def pss_bytes(pid):
     totals = Path(f"/proc/{pid}/smaps_rollup").read_text()
     return int(re.search(r"^Pss: +(\d+) kB", totals, re.MULTILINE)[1]) * 1024
+
+
+def resident_bytes(pids):
+    return len({page for pid in pids for page in resident_pages(pid)}) * mmap.PAGESIZE
 
 
 def resident_pages(pid):

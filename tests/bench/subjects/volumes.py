@@ -6,13 +6,12 @@ Each pair is measured in turns, so that a busy spell on the machine slows both.
 import subprocess
 import time
 from datetime import datetime
-from statistics import median
 from types import SimpleNamespace
 
 from gpunode.host import mounts
 from gpunode.units import GIB, MIB
 from gpunode.volumes.backends.btrfs import BtrfsImage
-from tests.bench.figure import Figure
+from tests.bench.figure import compare
 from tests.support import disks
 from tests.system.volumes import VOLUME, create, resize
 
@@ -109,12 +108,6 @@ def seconds_to_recover(node, count):
         datetime.fromisoformat(node.events(name)[0]["timestamp"]) for name in ("listening", "ready")
     )
     return (ready - listening).total_seconds()
-
-
-def compare(name, rounds, unit, peer, **target):
-    ours, theirs = map(median, zip(*rounds, strict=True))
-    yield Figure(f"{name} (median of {len(rounds)})", ours, unit, peer=(peer, theirs))
-    yield Figure("The ratio of the two", median(a / b for a, b in rounds), "times", **target)
 
 
 def milliseconds(operation, node, *arguments):

@@ -1,0 +1,235 @@
+"""SharePods on a real control plane, with the plugin offering eight simulated GPUs."""
+
+import signal
+from collections import Counter
+
+import pytest
+import yaml
+
+from gpunode.sim import faults
+from tests.support.agent import REPOSITORY, Agents
+from tests.support.waiting import until
+from tests.system.kube import CLAIMS, PODS, SHAREPODS, SLICES, ControlPlane, PodStarter, sharepod
+
+LEASE = "/apis/coordination.k8s.io/v1/namespaces/gpunode/leases/gpunode-controller"
+PATIENCE = 60
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory, network):
+    folder = tmp_path_factory.mktemp("kube")
+    with Agents(folder) as agents, ControlPlane(folder, network) as plane, PodStarter(plane):
+        plane.agent = agents.start(gpus={"interval": 0.5}, volumes={"interval": 600})
+        plane.add_node("n1")
+        places = ["--root", plane.agent.root, "--kubelet-dir", folder / "kubelet"]
+        plane.start_gpunode("plugin", "--node-name", "n1", *places)
+        plane.start_gpunode("controller", "--lease-seconds", 4)
+        until(lambda: len(offered(plane)) == 8, PATIENCE)
+        yield plane
+
+
+@pytest.fixture
+def kube(cluster):
+    """Deleting the SharePods must take all their pods and claims with them."""
+    yield cluster
+    cluster.api.delete(SHAREPODS)
+    until(lambda: not cluster.items(PODS) and not cluster.items(CLAIMS), PATIENCE)
+
+
+def offered(kube):
+    devices = [device for found in kube.items(SLICES) for device in found["spec"]["devices"]]
+    return {d["attributes"]["uuid"]["string"] for d in devices if d["name"].startswith("gpu-")}
+
+
+def status(kube, name="web", **expected):
+    """Waits until it has those values. For a list or a map, a number is its length."""
+
+    def matching():
+        found = kube.read(f"{SHAREPODS}/{name}").get("status", {})
+        sizes = {k: len(v) if isinstance(v, list | dict) else v for k, v in found.items()}
+        return expected.items() <= sizes.items() and found
+
+    return until(matching, PATIENCE)
+
+
+def condition(kube, name, kind):
+    def find():
+        found = kube.read(f"{SHAREPODS}/{name}").get("status", {}).get("conditions", [])
+        return next((c for c in found if c["type"] == kind), None)
+
+    return until(find, PATIENCE)
+
+
+def cards(kube, name, count):
+    return Counter(status(kube, name, boundDeviceIDs=count)["boundDeviceIDs"].values())
+
+
+def pods(kube, selector=""):
+    found = kube.items(f"{PODS}?labelSelector={selector}")
+    return {p["metadata"]["name"]: p for p in found if "deletionTimestamp" not in p["metadata"]}
+
+
+def events(kube, name):
+    path = f"/api/v1/namespaces/default/events?fieldSelector=involvedObject.name%3D{name}"
+    return [(event["type"], event["reason"], event["message"]) for event in kube.items(path)]
+
+
+def test_sixteen_of_twenty_are_bound_two_to_a_card_and_it_scales_both_ways(kube):
+    kube.create(SHAREPODS, sharepod("web", {"gpu_request": 0.4, "gpu_mem": "4Gi"}, replicas=20))
+    full = status(kube, replicas=20, readyReplicas=16, availableReplicas=16, boundDeviceIDs=16)
+    assert Counter(full["boundDeviceIDs"].values()) == dict.fromkeys(offered(kube), 2)
+    assert (set(full["pod2node"].values()), len(full["node2Id"])) == ({"n1"}, 8)
+    waiting = [pod for name, pod in pods(kube).items() if name not in full["pod2node"]]
+    assert [pod["spec"].get("nodeName") for pod in waiting] == [None] * 4
+    assert condition(kube, "web", "Scheduled")["status"] == "False"
+    row = kube.kubectl("get", "shp", "--no-headers").split()
+    assert row[:6] == ["web", "20", "20", "16", "0", "0.4"]
+
+    kube.kubectl("scale", "sharepod/web", "--replicas=16")
+    assert status(kube, replicas=16)["boundDeviceIDs"] == full["boundDeviceIDs"]
+    kube.kubectl("scale", "sharepod/web", "--replicas=0")
+    status(kube, replicas=0, boundDeviceIDs=0, node2Id=0)
+    kube.kubectl("scale", "sharepod/web", "--replicas=3")
+    status(kube, readyReplicas=3)
+    scale = kube.read(f"{SHAREPODS}/web/scale")["status"]
+    assert len(pods(kube, scale["selector"])) == scale["replicas"] == 3
+
+
+def test_spare_pods_hold_their_share_and_are_promoted_and_demoted(kube):
+    spec = {"prewarm": 2, "selector": {"matchLabels": {"app": "web"}}, "labels": {"team": "a"}}
+    kube.create(SHAREPODS, sharepod("web", {"gpu_request": 0.25}, **spec))
+    spare = set(status(kube, readyReplicas=1, prewarmPool=2, boundDeviceIDs=3)["prewarmPool"])
+    (first,) = pods(kube, "app=web")
+    assert set(pods(kube, "team=a")) == {first, *spare}
+
+    kube.kubectl("scale", "sharepod/web", "--replicas=3")
+    refilled = status(kube, readyReplicas=3, prewarmPool=2, boundDeviceIDs=5)
+    assert set(pods(kube, "app=web")) == {first, *spare}
+
+    kube.patch(f"{SHAREPODS}/web", {"spec": {"replicas": 1, "prewarm": 3}})
+    shrunk = status(kube, replicas=1, prewarmPool=3, boundDeviceIDs=4)
+    assert set(refilled["prewarmPool"]) < set(shrunk["prewarmPool"]) < set(refilled["pod2node"])
+    assert {"Created", "Promoted", "Demoted", "Deleted"} <= {e[1] for e in events(kube, "web")}
+
+    kube.patch(f"{SHAREPODS}/web", {"metadata": {"labels": {"team": None, "owner": "b"}}})
+    until(lambda: set(pods(kube, "owner=b,!team")) == set(shrunk["pod2node"]))
+
+
+def test_a_gpuid_and_the_three_tags_hold_when_all_pods_come_at_once(kube):
+    counts = {"plain": 6, "pair-a": 2, "pair-b": 1, "apart": 3, "alone": 2, "friends": 3}
+    tags = {
+        "pair-a": {"GPUID": "pair"},
+        "pair-b": {"GPUID": "pair"},
+        "apart": {"sched_anti-affinity": "red"},
+        "alone": {"sched_exclusion": "secret"},
+        "friends": {"sched_affinity": "green"},
+    }
+    for name, count in counts.items():
+        request = 0.05 if name == "plain" else 0.1
+        kube.create(
+            SHAREPODS,
+            sharepod(name, {"gpu_request": request, **tags.get(name, {})}, replicas=count),
+        )
+    on = {name: cards(kube, name, count) for name, count in counts.items()}
+    assert len(on["pair-a"] + on["pair-b"]) == len(on["friends"]) == 1
+    assert len(on["apart"]) == 3
+    assert [name for name in on if on[name].keys() & on["alone"].keys()] == ["alone"]
+
+    kube.create(SHAREPODS, sharepod("late", {"gpu_request": 0.8, "GPUID": "pair"}))
+    until(lambda: "suits their tags" in condition(kube, "late", "Scheduled")["message"])
+
+
+def test_a_bad_sharepod_makes_no_pod_and_says_why_while_others_carry_on(kube):
+    unmet = {"matchExpressions": [{"key": "app", "operator": "In", "values": ["db"]}]}
+    misspelt = {"containers": [{"name": "main", "image": "work", "comand": ["true"]}]}
+    bad = {
+        "nan": (sharepod("nan", {"gpu_request": "NaN"}), "kubeshare/gpu_request: 'NaN'"),
+        "unmet": (sharepod("unmet", {"gpu_request": 0.1}, selector=unmet), "`app in (db)`"),
+        "typo": (sharepod("typo", {"gpu_request": 0.1}, podSpec=misspelt), "comand"),
+    }
+    for body, _ in bad.values():
+        kube.create(SHAREPODS, body)
+    kube.create(SHAREPODS, sharepod("web", {"gpu_request": 0.1}))
+    for name, (_, complaint) in bad.items():
+        assert complaint in condition(kube, name, "ReplicaFailure")["message"]
+        assert [(e[0], complaint in e[2]) for e in events(kube, name)] == [("Warning", True)]
+    assert list(status(kube, readyReplicas=1)["pod2node"]) == list(running := pods(kube))
+
+    kube.kubectl("annotate", "--overwrite", "sharepod/web", "kubeshare/gpu_request=2")
+    condition(kube, "web", "ReplicaFailure")
+    assert pods(kube).keys() == running.keys()
+    kube.kubectl("annotate", "--overwrite", "sharepod/nan", "kubeshare/gpu_request=0.1")
+    assert {c["type"] for c in status(kube, "nan", readyReplicas=1)["conditions"]} == {
+        "Ready",
+        "Scheduled",
+    }
+
+
+def test_lost_pods_are_replaced_and_a_change_rolls_but_stops_at_a_broken_one(kube):
+    kube.create(SHAREPODS, sharepod("web", {"gpu_request": 0.2}, replicas=3))
+    lost = next(iter(status(kube, readyReplicas=3)["pod2node"]))
+    uid = pods(kube)[lost]["metadata"]["uid"]
+    kube.api.delete(f"{PODS}/{lost}")
+    until(lambda: [pod["metadata"]["uid"] != uid for pod in pods(kube).values()] == [True] * 3)
+
+    kube.kubectl("annotate", "--overwrite", "sharepod/web", "kubeshare/gpu_request=0.3")
+
+    def times():
+        requests = (claim["spec"]["devices"]["requests"][0] for claim in kube.items(CLAIMS))
+        return [request["exactly"]["capacity"]["requests"]["time"] for request in requests]
+
+    until(lambda: times() == ["300"] * 3, PATIENCE)
+    status(kube, readyReplicas=3, updatedReplicas=3)
+    kube.patch(f"{SHAREPODS}/web", {"spec": sharepod("web", {}, image="broken")["spec"]})
+    status(kube, observedGeneration=2, updatedReplicas=1, readyReplicas=2, boundDeviceIDs=3)
+    assert len(pods(kube)) == 3
+
+
+def test_a_failed_card_leaves_the_slice_and_gets_no_pod(kube):
+    failed = kube.agent.gpus()[3]["uuid"]
+    faults.xid(kube.agent.sim, 3, 48)
+    until(lambda: len(offered(kube)) == 7, PATIENCE)
+    kube.create(SHAREPODS, sharepod("web", {"gpu_request": 0.6}, replicas=8))
+    assert failed not in cards(kube, "web", 7)
+    faults.reset(kube.agent.sim, 3)
+    kube.agent.admin.post(f"/v1/gpus/{failed}/clear")
+    assert failed in cards(kube, "web", 8)
+
+
+def test_the_examples_run(kube):
+    for example in sorted((REPOSITORY / "config/kubernetes").glob("*.yaml")):
+        kube.kubectl("apply", "--filename", example)
+        name = list(yaml.safe_load_all(example.read_text()))[-1]["metadata"]["name"]
+        until(
+            lambda: any(
+                n.startswith(name) and p["status"]["phase"] == "Running"
+                for n, p in pods(kube).items()
+            ),
+            PATIENCE,
+        )
+        kube.kubectl("delete", "--wait=false", "--filename", example)
+
+
+def test_a_killed_leader_and_an_api_server_outage_make_no_duplicate(kube):
+    leader = kube.read(LEASE)["spec"]["holderIdentity"]
+    standby = kube.start_gpunode("controller", "--lease-seconds", 4, suffix="-standby")
+    kube.create(SHAREPODS, sharepod("web", {"gpu_request": 0.01}, replicas=60))
+    until(lambda: kube.items(PODS))
+    assert kube.read(LEASE)["spec"]["holderIdentity"] == leader
+    kube.kill("gpunode-controller")
+    until(lambda: "leading" in kube.log("gpunode-controller-standby"), PATIENCE)
+    status(kube, replicas=60)
+    before = {pod["metadata"]["uid"] for pod in pods(kube).values()}
+
+    kube.kubectl("scale", "sharepod/web", "--replicas=80")
+    kube.kill("kube-apiserver")
+    until(lambda: "no longer leading" in kube.log("gpunode-controller-standby"), PATIENCE)
+    kube.start_api_server()
+    status(kube, replicas=80)
+    after = {pod["metadata"]["uid"] for pod in kube.items(PODS)}
+    assert (len(after), before <= after) == (80, True)
+    assert "Deleted" not in kube.log("gpunode-controller-standby")
+
+    standby.send_signal(signal.SIGTERM)
+    assert (standby.wait(20), kube.read(LEASE)["spec"].get("holderIdentity", "")) == (0, "")
+    kube.start_gpunode("controller", "--lease-seconds", 4)

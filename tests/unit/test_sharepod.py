@@ -1,0 +1,229 @@
+import itertools
+import json
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gpunode.kubernetes.controller import objects, placement, replicas, views
+from gpunode.kubernetes.controller.placement import OpenClaim, Withdraw
+from gpunode.kubernetes.controller.replicas import CreatePod, DeletePod
+from gpunode.kubernetes.controller.share import Share
+from gpunode.kubernetes.controller.views import Card, Claim, Grant, Pod
+from gpunode.units import GIB
+
+NOW = 1000
+
+
+def sharepod(annotations=None, labels=None, name="web", **spec):
+    metadata = {"namespace": "n", "name": name, "uid": "u", "resourceVersion": "1", "generation": 1}
+    metadata |= {"creationTimestamp": "2030-01-01T00:00:00Z", "labels": labels}
+    metadata["annotations"] = {f"kubeshare/{k}": v for k, v in (annotations or {}).items()}
+    spec = {"podSpec": {"containers": [{"name": "main"}]}, **spec}
+    return views.sharepod({"metadata": metadata, "spec": spec})
+
+
+def test_kubeshares_annotations_are_read_as_it_reads_them():
+    annotations = {
+        "gpu_request": "0.3331",
+        "gpu_limit": " 1.0",
+        "gpu_mem": "1073741824",
+        "GPUID": "",
+    }
+    assert sharepod(annotations).wish.share == Share(request=334, memory=GIB)
+    assert sharepod({"gpu_request": "0", "gpu_mem": "1Gi"}).wish.share.memory == GIB
+    assert (sharepod().wish.share, sharepod().wish.replicas) == (None, 1)
+
+
+@pytest.mark.parametrize(
+    ("annotations", "complaint"),
+    [
+        *[
+            ({"gpu_request": bad}, f"gpu_request: '{bad}' is not")
+            for bad in ("NaN", "inf", "-0.1", "1.01", "40%", "0,4")
+        ],
+        ({"gpu_request": "0.5", "gpu_limit": "0.4"}, "(0.5) is above kubeshare/gpu_limit (0.4)"),
+        ({"gpu_request": "0", "gpu_limit": "0", "gpu_mem": "1"}, "gpu_limit must be above 0"),
+        ({"gpu_request": "0"}, "gpu_mem is required"),
+        ({"gpu_request": "1", "gpu_mem": "lots"}, "gpu_mem: 'lots' is not a size"),
+        ({"gpu_request": "1", "gpu_mem": "0"}, "gpu_mem: '0' is out of range"),
+        ({"gpu_request": "1", "gpu_mem": "4G"}, "write 4Gi or 4GB"),
+        ({"gpu_limit": "1"}, "gpu_request is required"),
+        ({"gpu_requests": "1"}, "did you mean 'kubeshare/gpu_request'?"),
+        ({"gpu_request": "1", "sched_affinity": "a", "sched_anti-affinity": "a"}, "one tag"),
+    ],
+)
+def test_a_bad_annotation_is_named(annotations, complaint):
+    assert complaint in sharepod(annotations).complaint
+
+
+def expression(key, operator, *values):
+    return {"matchExpressions": [{"key": key, "operator": operator, "values": values}]}
+
+
+@pytest.mark.parametrize(
+    ("spec", "complaint"),
+    [
+        ({"selector": expression("app", "In", "db")}, "cannot meet `app in (db)`"),
+        ({"selector": expression("app", "DoesNotExist")}, "cannot meet `!app`"),
+        ({"selector": expression("app", "In")}, "In needs values"),
+        ({"selector": expression("tier", "NotIn", "db"), "prewarm": 1}, "prewarm needs a selector"),
+        ({"podSpec": {}}, "`containers` - at `spec.podSpec`"),
+        ({"podSpec": {"containers": [{"resources": 1}]}}, "spec.podSpec.containers[0].resources"),
+        ({"podSpec": {"containers": [{"resources": {"limits": {"nvidia.com/gpu": 1}}}]}}, "remove"),
+    ],
+)
+def test_a_bad_spec_is_named(spec, complaint):
+    assert complaint in sharepod({"gpu_request": "1"}, {"app": "web"}, **spec).complaint
+
+
+def test_a_pod_goes_through_the_scheduler_even_if_it_names_its_node():
+    pod_spec = {"nodeName": "n1", "containers": [{"name": "a"}, {"name": "b", "resources": None}]}
+    owner = sharepod({"gpu_request": "1"}, name="w" * 253, podSpec=pod_spec)
+    (new,) = replicas.plan(owner, owner.wish, [], [], NOW)
+    made = objects.pod(owner, owner.wish, new)
+    assert "nodeName" not in made["spec"]
+    assert '"values": ["n1"]' in json.dumps(made["spec"]["affinity"])
+    assert all(container["resources"]["claims"] for container in made["spec"]["containers"])
+    assert max(map(len, [new.name, *made["metadata"]["labels"].values()])) <= 63
+
+
+def pods(owner, *states):
+    """Each state is words among: spare, unplaced, unready, old, leaving, failed."""
+    for number, state in enumerate(states):
+        new = CreatePod(f"p{number}", "spare" in state)
+        labels = objects.pod(owner, owner.wish, new)["metadata"]["labels"]
+        yield Pod(
+            namespace="n",
+            name=new.name,
+            uid=new.name,
+            created=number,
+            labels=labels | ({views.TEMPLATE_LABEL: "old"} if "old" in state else {}),
+            node=None if "unplaced" in state else "n1",
+            phase="Failed" if "failed" in state else "Running",
+            is_ready=not {"unplaced", "unready", "failed"} & set(state.split()),
+            is_leaving="leaving" in state,
+        )
+
+
+def summary(change):
+    if isinstance(change, CreatePod):
+        return "+spare" if change.is_spare else "+"
+    verb = "delete" if isinstance(change, DeletePod) else "demote" if change.is_spare else "promote"
+    return f"{verb} {change.pod.name}"
+
+
+@pytest.mark.parametrize(
+    ("wanted", "prewarm", "states", "expected"),
+    [
+        (0, 0, [], []),
+        (2, 1, [], ["+", "+"]),
+        (1, 1, ["unplaced"], []),
+        (1, 1, [""], ["+spare"]),
+        (2, 2, ["", "spare unready", "spare"], ["promote p2", "+spare"]),
+        (3, 1, ["", "spare"], ["promote p1", "+"]),
+        (1, 1, ["unplaced", "", ""], ["demote p2", "delete p0"]),
+        (1, 1, ["", "", "spare"], ["delete p1"]),
+        (1, 1, ["unplaced", "spare"], ["promote p1", "delete p0", "+spare"]),
+        (1, 1, ["unready", "spare"], []),
+        (2, 0, ["leaving", "failed"], ["delete p1", "+", "+"]),
+        (2, 0, ["old", "old"], ["delete p1", "+"]),
+        (2, 0, ["old", "unready"], []),
+        (2, 0, ["old", ""], ["delete p0", "+"]),
+        (2, 1, ["old", "old unready", "old spare"], ["delete p1", "delete p2", "+"]),
+        (8, 0, ["old"] * 8, ["delete p6", "delete p7", "+", "+"]),
+    ],
+)
+def test_what_a_sharepod_gains_and_loses(wanted, prewarm, states, expected):
+    owner = sharepod(replicas=wanted, prewarm=prewarm)
+    changes = replicas.plan(owner, owner.wish, list(pods(owner, *states)), [], NOW)
+    assert list(map(summary, changes)) == expected
+
+
+def test_a_new_pod_avoids_the_name_of_a_claim_that_is_still_there():
+    owner = sharepod()
+    (first,) = replicas.plan(owner, owner.wish, [], [], NOW)
+    assert replicas.plan(owner, owner.wish, [], [], NOW) == [first]
+    assert replicas.plan(owner, owner.wish, [], [first.name], NOW) != [first]
+
+
+CARDS = [Card(f"GPU-{n}", 1000, 80 * GIB) for n in range(3)]
+tags = st.none() | st.sampled_from("ab")
+shares = st.builds(
+    Share,
+    request=st.sampled_from([100, 400]),
+    gpu_id=tags,
+    affinity=st.none() | st.just("friend"),
+    anti_affinity=tags,
+    exclusion=tags,
+)
+
+
+def waiting(name, share):
+    return Pod(namespace="n", name=name, uid=name, labels={}, share=share)
+
+
+def opened(change):
+    name, share = change.pod.name, change.share
+    return Claim(
+        namespace="n", name=name, uid=name, owner=name, share=share, expression=change.expression
+    )
+
+
+def selects(claim, uuid):
+    text = claim.expression
+    return text is None or (f'"{uuid}"' in text) != text.startswith("!")
+
+
+@settings(max_examples=150)
+@given(st.lists(shares, max_size=8), st.randoms(use_true_random=False))
+def test_no_order_of_scheduling_and_no_lag_of_the_watch_breaks_a_tag(wanted, random):
+    everyone = [waiting(f"p{n}", share) for n, share in enumerate(wanted)]
+    claims, seen = {}, {}
+    for _ in range(3 * len(wanted)):
+        for change in placement.plan(everyone, list(seen.values()), CARDS, {}, 0):
+            if isinstance(change, OpenClaim):
+                claims[change.pod.name] = seen[change.pod.name] = opened(change)
+            elif claims[change.claim.name].grants is None:
+                del claims[change.claim.name], seen[change.claim.name]
+        if random.random() < 0.7:
+            seen = dict(claims)
+        for claim in random.sample(list(claims.values()), len(claims)):
+            used = Counter()
+            for grant in (grant for other in claims.values() for grant in other.grants or ()):
+                used[grant.gpu] += grant.time
+            uuid = random.choice(CARDS).uuid
+            if (
+                not claim.grants
+                and selects(claim, uuid)
+                and used[uuid] + claim.share.request <= 1000
+            ):
+                claims[claim.name] = replace(claim, grants=(Grant(uuid, claim.share.request),))
+    for one, other in itertools.combinations([c for c in claims.values() if c.grants], 2):
+        if one.grants[0].gpu == other.grants[0].gpu:
+            assert one.share.exclusion == other.share.exclusion
+            assert (
+                one.share.anti_affinity is None
+                or one.share.anti_affinity != other.share.anti_affinity
+            )
+        else:
+            assert one.share.gpu_id is None or one.share.gpu_id != other.share.gpu_id
+
+
+def test_a_pod_that_no_node_takes_gives_its_turn_to_a_rival():
+    stuck, rival = (
+        waiting("stuck", Share(request=1)),
+        waiting("rival", Share(request=1, exclusion="a")),
+    )
+    (first,) = placement.plan([stuck, rival], [], CARDS, {}, 0)
+    assert (first.pod, first.memory) == (stuck, 81 * 2**20)
+    turns, late = {"stuck": 1}, 1 + placement.TURN_SECONDS
+    assert placement.plan([stuck, rival], [opened(first)], CARDS, turns, late - 1) == []
+    assert placement.plan([stuck, rival], [opened(first)], CARDS, turns, late) == [
+        Withdraw(opened(first))
+    ]
+    assert [change.pod for change in placement.plan([stuck, rival], [], CARDS, turns, late)] == [
+        rival
+    ]
