@@ -18,7 +18,11 @@ SHIPPED = REPOSITORY / "config/slurm"
 NODES = ("n1", "n2")
 NOBODY = 65534
 
-_AGENT = QUICK | {"gpus": {"interval": 1}, "volumes": {"interval": 1}}
+_AGENT = QUICK | {
+    "gpus": {"interval": 1},
+    "volumes": {"interval": 1},
+    "buffers": {"persistent_users": ["nobody"]},
+}
 _SLURM_CONF = """
 ClusterName=test
 SlurmctldHost=localhost

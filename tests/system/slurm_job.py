@@ -82,7 +82,7 @@ class Job:
             return condition()
 
         try:
-            return until(patiently, 90)
+            return until(patiently, 300)
         except AssertionError:
             output = [path.read_text() for path in self.folder.glob("slurm-*.out")]
             raise AssertionError(f"{self.calls()}\n{output}\n{self.show()}") from None

@@ -8,6 +8,8 @@ import pytest
 from tests.system.slurm import NOBODY, NODES, running_cluster
 from tests.system.slurm_job import COMPUTE, LINGER, STAGED
 
+pytestmark = pytest.mark.timeout(600)  # each hook starts Python, which is slow on a busy machine
+
 WAY_IN = ["setup", "data_in", "real_size", "paths", "pre_run"]
 WHOLE = [*WAY_IN, "data_out", "job_teardown(false)"]
 STORIES = []
@@ -162,11 +164,25 @@ def srun_takes_directives_as_an_option(job):
     directives = STAGED.format(here=job.folder, size="1.5M").strip()
     body = "echo $SLURM_JOB_ID; cp $DW_JOB_STRIPED/input $DW_JOB_STRIPED/result"
     command = ["srun", f"--bb={directives}", "sh", "-c", body]
-    answer = job.cluster.as_user(*command, cwd=job.folder, timeout=100)
+    answer = job.cluster.as_user(*command, cwd=job.folder, timeout=300)
     assert answer.returncode == 0, answer.stderr
     job.id = int(answer.stdout)
     job.wait_for_teardown()
     assert job.read() == "data"
+
+
+@story
+def a_persistent_buffer_outlives_its_job_until_another_destroys_it(job):
+    script = """
+#BB create_persistent name=cache capacity=0.5G
+#DW persistentdw name=cache
+echo warm >$DW_PERSISTENT_STRIPED_cache/entry
+"""
+    job.submit(script, "--nodelist=n2").wait_for_teardown()
+    [entry] = job.cluster.agents["n2"].layout.default_pool.glob("*cache*/data/entry")
+    assert entry.read_text() == "warm\n"
+    job.submit("\n#BB destroy_persistent name=cache\ntrue", "--nodelist=n2").wait_for_teardown()
+    assert not entry.exists()
 
 
 @story

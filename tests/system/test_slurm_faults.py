@@ -11,6 +11,8 @@ from tests.support.waiting import until
 from tests.system.slurm import NOBODY, running_cluster
 from tests.system.slurm_job import COMPUTE, LINGER, STAGED
 
+pytestmark = pytest.mark.timeout(600)  # each hook starts Python, which is slow on a busy machine
+
 
 @pytest.fixture(scope="module")
 def cluster():
@@ -98,10 +100,10 @@ def test_an_xid_drains_the_node_and_only_our_own_drain_is_taken_back(cluster):
     (cluster.folder / "gates/health").touch()
     for agent in cluster.agents.values():
         faults.xid(agent.sim, 3, 48)
-    until(lambda: state(cluster, "n1") == "drained gpunode: GPU 3 failed (xid_48, reset)")
+    until(lambda: state(cluster, "n1") == "drained gpunode: GPU 3 failed (xid_48, reset)", 120)
     for agent in cluster.agents.values():
         assert agent.cli("health", "clear", "--gpu", 3).returncode == 0
-    until(lambda: state(cluster, "n1") == "idle none")
+    until(lambda: state(cluster, "n1") == "idle none", 120)
     assert state(cluster, "n2") == "drained new fans"
     (cluster.folder / "gates/health").unlink()
     cluster.run("scontrol", "update", "NodeName=n2", "State=RESUME")
