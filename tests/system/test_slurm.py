@@ -73,6 +73,7 @@ def cancelling_a_requeued_job_does_not_give_up_its_last_run(job):
     job.wait_for_file("started")
     job.control("requeue")
     job.wait_for_call("data_out")
+    job.wait(lambda: "COMPLETING" not in job.show())  # until then, a cancel calls no hook
     job.cancel()
     job.wait_for_call("job_teardown(true)")
     job.lift("data_out.stall")
