@@ -12,7 +12,6 @@ rules:
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get, list]}
   - {apiGroups: [""], resources: [pods], verbs: [get]} # to see which shares meet in a container
   - {apiGroups: [""], resources: [nodes], verbs: [get, patch]}
-  - {apiGroups: [""], resources: [events], verbs: [create]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -31,6 +30,65 @@ kind: RoleBinding
 metadata: {name: gpunode-plugin, namespace: $namespace}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: gpunode-plugin}
 subjects: [{kind: ServiceAccount, name: gpunode-plugin, namespace: $namespace}]
+---
+# A node's events belong in the default namespace.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: gpunode-plugin-events, namespace: default}
+rules:
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: gpunode-plugin-events, namespace: default}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: gpunode-plugin-events}
+subjects: [{kind: ServiceAccount, name: gpunode-plugin, namespace: $namespace}]
+---
+# RBAC cannot say "its own node" or "one annotation", so this does.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {name: gpunode-plugin}
+spec:
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [nodes], operations: [UPDATE]}
+      - apiGroups: [resource.k8s.io]
+        apiVersions: [v1]
+        resources: [resourceslices]
+        operations: [CREATE, UPDATE, DELETE]
+  matchConditions:
+    - name: the-plugin
+      expression: >-
+        request.userInfo.username == "system:serviceaccount:" + $namespace + ":gpunode-plugin"
+  variables:
+    - {name: isNode, expression: request.kind.kind == "Node"}
+    - {name: new, expression: 'dyn(request.operation == "DELETE" ? oldObject : object)'}
+    - {name: old, expression: dyn(oldObject)}
+    - name: node
+      expression: >-
+        variables.isNode ? request.name : variables.new.spec.?nodeName.orValue("")
+  validations:
+    - message: the plugin may write only for its own node
+      # A pod's token names its node. One that an admin made for a kubeconfig may name none.
+      expression: >-
+        request.userInfo.?extra[?"authentication.kubernetes.io/node-name"].orValue([])
+        .all(own, own == variables.node)
+    - message: the plugin may write only the slices of gpunode.io
+      expression: variables.isNode || variables.new.spec.driver == "gpunode.io"
+    - message: the plugin may change only a node's kubeshare/gpu_info
+      expression: >-
+        !variables.isNode || variables.new.spec == variables.old.spec
+        && variables.new.metadata.?labels == variables.old.metadata.?labels
+        && variables.new.metadata.?finalizers == variables.old.metadata.?finalizers
+        && variables.new.metadata.?ownerReferences == variables.old.metadata.?ownerReferences
+        && [variables.new, variables.old].all(node, node.metadata.?annotations.orValue({}).all(key,
+          key == "kubeshare/gpu_info"
+          || variables.new.metadata.?annotations[?key] == variables.old.metadata.?annotations[?key]))
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: {name: gpunode-plugin}
+spec: {policyName: gpunode-plugin, validationActions: [Deny]}
 ---
 apiVersion: apps/v1
 kind: DaemonSet

@@ -1,26 +1,19 @@
-"""Turns claims into the agent's shares, and releases them."""
+"""Prepare and Unprepare: both may come twice, and side by side."""
 
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import TypeVar
-from weakref import WeakValueDictionary
-
-import structlog
 
 from gpunode.client import ApiError, Client, Unreachable
 from gpunode.errors import Conflict, InUse, Invalid, NotFound, Unavailable
 from gpunode.kubernetes.api import CLAIM, POD, Cluster, KubeError, Object
 from gpunode.kubernetes.plugin import grants, offers
-from gpunode.kubernetes.plugin.agent import AgentView
-from gpunode.kubernetes.plugin.complaints import Complaint
 from gpunode.kubernetes.plugin.grants import Grant
-from gpunode.kubernetes.plugin.node import Node
+from gpunode.kubernetes.plugin.sweeper import Sweeper
 from gpunode.models import Share, State
 from gpunode.shares.record import WHOLE
-
-log = structlog.get_logger()
 
 T = TypeVar("T")
 
@@ -28,19 +21,13 @@ _GPU_KIND = "gpunode.io/gpu"
 # The kubelet gives a call 45 s, and after a failure lets more than a minute pass.
 _PERSIST_SECONDS = 25
 _RETRY_SECONDS = 0.5
-_SWEEP_SECONDS = 60
-_EAGER_SWEEP_SECONDS = 2
 
 
 class Claims:
-    def __init__(self, cluster: Cluster, node: Node, client: Client, agent: AgentView) -> None:
+    def __init__(self, cluster: Cluster, client: Client, sweeper: Sweeper) -> None:
         self._cluster = cluster
-        self._node = node
         self._client = client
-        self._agent = agent
-        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        self._addresses: dict[str, tuple[str, str]] = {}  # by uid; it only spares a long list
-        self.abandoned: set[str] = set()  # shares without a claim that processes still use
+        self._sweeper = sweeper
 
     async def prepare(self, namespace: str, name: str, uid: str) -> list[tuple[Grant, str]]:
         """Each grant with its CDI name. What a failure leaves stays until the claim goes."""
@@ -49,15 +36,6 @@ class Claims:
     async def unprepare(self, uid: str) -> None:
         """It needs no API server, where the claim may be gone already."""
         await _persist(lambda: self._unprepare(uid))
-
-    async def run(self) -> None:
-        complaint = Complaint("cannot look for shares whose claims are gone")
-        while True:
-            with complaint.attempt():
-                await self._node.reference()  # in another cluster, every claim would seem gone
-                await self._sweep()
-            is_eager = complaint.cause or self.abandoned
-            await asyncio.sleep(_EAGER_SWEEP_SECONDS if is_eager else _SWEEP_SECONDS)
 
     async def _prepare(self, namespace: str, name: str, uid: str) -> list[tuple[Grant, str]]:
         claim = await self._cluster.find(CLAIM, namespace, name)
@@ -73,7 +51,7 @@ class Claims:
                 raise
         # After a forced delete, the successor comes before the kubelet has given up the old claim.
         cards = {grant.uuid for grant in needed}
-        is_crowded = await self._sweep(cards)
+        is_crowded = await self._sweeper.sweep(lambda share: share.status.gpus[0] in cards)
         try:
             return await self._grant(claim, needed)
         except ApiError as error:
@@ -99,9 +77,9 @@ class Claims:
 
     async def _grant(self, claim: Object, needed: Sequence[Grant]) -> list[tuple[Grant, str]]:
         metadata = claim["metadata"]
-        async with self._lock(metadata["uid"]):
+        async with self._sweeper.lock(metadata["uid"]):
             granted = [(grant, await self._cdi_name(grant)) for grant in needed]
-        self._addresses[metadata["uid"]] = metadata["namespace"], metadata["name"]
+        self._sweeper.remember(metadata)
         return granted
 
     async def _cdi_name(self, grant: Grant) -> str:
@@ -119,11 +97,11 @@ class Claims:
         return share.status.cdi_device
 
     async def _unprepare(self, uid: str) -> None:
-        async with self._lock(uid):
+        async with self._sweeper.lock(uid):
             for share in offers.by_claim(await self._client.shares()).get(uid, []):
                 # The pod's containers have ended. A whole card counts whoever else is on it too,
                 # which would keep the pod for ever; a fraction counts only its own processes.
-                if not await self._release(share, force=await self._is_whole(share)):
+                if not await self._sweeper.release(share, force=await self._is_whole(share)):
                     raise InUse(
                         f"share {share.id} still has processes; end them, "
                         f"or run `gpunode share delete {share.id} --force` on the node"
@@ -135,68 +113,10 @@ class Claims:
         usable = offers.usable_memory(await self._client.gpus())
         return usable.get(share.status.gpus[0]) == share.spec.memory
 
-    async def _sweep(self, cards: set[str] | None = None) -> bool:
-        """Releases the shares that have lost their claim. Returns whether one is still in use."""
-        # The shares are read first: a claim is older than its shares, so a later list has it.
-        shares = await self._client.shares()
-        self.abandoned.intersection_update(share.id for share in shares)
-        for uid in self._addresses.keys() - offers.by_claim(shares).keys():
-            del self._addresses[uid]
-        held = offers.by_claim([s for s in shares if not cards or cards & set(s.status.gpus)])
-        addresses = await self._locate(set(held))
-        in_use = set()
-        for uid, its_shares in held.items():
-            async with self._lock(uid):
-                entitled = await self._entitled(uid, addresses.get(uid))
-                self.abandoned -= entitled
-                for share in its_shares:
-                    if share.id not in entitled and not await self._release(share):
-                        in_use.add(share.id)
-        if fresh := in_use - self.abandoned:
-            log.warning("shares without a claim stay until their processes end", ids=sorted(fresh))
-            self.abandoned |= fresh
-        self._agent.announce()
-        return bool(in_use)
-
-    async def _locate(self, uids: set[str]) -> dict[str, tuple[str, str]]:
-        """A uid that is missing from the answer is gone for good."""
-        found = {uid: self._addresses[uid] for uid in uids & self._addresses.keys()}
-        if found.keys() != uids:
-            async for page in self._cluster.pages(CLAIM):
-                for metadata in (item["metadata"] for item in page["items"]):
-                    if metadata["uid"] in uids:
-                        found[metadata["uid"]] = metadata["namespace"], metadata["name"]
-            self._addresses |= found
-        return found
-
-    async def _entitled(self, uid: str, address: tuple[str, str] | None) -> set[str]:
-        if address:
-            # A list, as a 404 may also come from a proxy, or from a server without this API.
-            named = f"metadata.name={address[1]}"
-            async for page in self._cluster.pages(CLAIM, address[0], fieldSelector=named):
-                for claim in page["items"]:
-                    if claim["metadata"]["uid"] == uid:
-                        return grants.share_ids(claim)
-        return set()
-
-    async def _release(self, share: Share, *, force: bool = False) -> bool:
-        try:
-            await self._client.delete_share(share.id, force=force)
-        except ApiError as error:
-            if error.code != "in_use":
-                raise
-            return False
-        self.abandoned.discard(share.id)
-        log.info("released", share=share.id)
-        return True
-
     async def _state(self) -> State:
         if not (state := await self._client.state()).node.ready:
             raise Unavailable("the agent is still starting")
         return state
-
-    def _lock(self, uid: str) -> asyncio.Lock:
-        return self._locks.setdefault(uid, asyncio.Lock())
 
 
 async def _persist(attempt: Callable[[], Awaitable[T]]) -> T:

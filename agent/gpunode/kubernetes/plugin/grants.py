@@ -33,7 +33,7 @@ class Grant:
 
     @property
     def requests(self) -> set[str]:
-        return {_main_request(result) for result in self.results}
+        return {main_request(result) for result in self.results}
 
 
 def read(claim: Object, usable: Mapping[str, int | None]) -> list[Grant]:
@@ -58,6 +58,11 @@ def read(claim: Object, usable: Mapping[str, int | None]) -> list[Grant]:
 def share_ids(claim: Object) -> set[str]:
     """Those that its allocation entitles it to, however wrong the rest of it may be."""
     return {share_id(claim["metadata"]["uid"], result["device"]) for result in _results(claim)}
+
+
+def main_request(result: Object) -> str:
+    """As containers name it: a choice from `firstAvailable` is REQUEST/SUBREQUEST."""
+    return str(result["request"]).partition("/")[0]
 
 
 def claim_names(pod: Object) -> dict[str, list[tuple[str, str | None]]]:
@@ -102,11 +107,6 @@ def require_one_limiter(pod: Object, grants: Mapping[str, Sequence[Grant]]) -> N
 def _results(claim: Object) -> Iterator[Object]:
     results = claim.get("status", {}).get("allocation", {}).get("devices", {}).get("results", [])
     return (result for result in results if result["driver"] == names.DRIVER)
-
-
-def _main_request(result: Object) -> str:
-    """A choice from `firstAvailable` is named REQUEST/SUBREQUEST."""
-    return str(result["request"]).partition("/")[0]
 
 
 def _merge(claim: Object, results: Sequence[Object], usable: int) -> Grant:
@@ -165,7 +165,7 @@ def _check_capacity(asked: Object) -> None:
 
 
 def _limit(claim: Object, result: Object) -> int:
-    limit, own_names = 1.0, {result["request"], _main_request(result)}
+    limit, own_names = 1.0, {result["request"], main_request(result)}
     configs = claim["status"]["allocation"]["devices"].get("config", [])
     for config in sorted(configs, key=lambda config: config["source"] == "FromClaim"):
         opaque, scope = config.get("opaque", {}), config.get("requests")

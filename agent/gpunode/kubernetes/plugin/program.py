@@ -13,6 +13,7 @@ from gpunode.kubernetes.plugin.publisher import Publisher
 from gpunode.kubernetes.plugin.reporter import Reporter
 from gpunode.kubernetes.plugin.services import Driver
 from gpunode.kubernetes.plugin.sockets import Sockets
+from gpunode.kubernetes.plugin.sweeper import Sweeper
 
 
 async def run(
@@ -21,12 +22,13 @@ async def run(
     """When it ends, shares and slices stay, so that an update disturbs no pod."""
     async with Client.local(root) as client:
         node, agent = Node(cluster, node_name), AgentView(client)
-        claims = Claims(cluster, node, client, agent)
+        sweeper = Sweeper(cluster, node, client, agent.announce)
+        claims = Claims(cluster, client, sweeper)
         with closing(Sockets(kubelet_dir, Driver(node_name, claims, agent))) as sockets:
             await sockets.open()
             async with asyncio.TaskGroup() as group:
                 group.create_task(sockets.keep())
                 group.create_task(agent.run())
-                group.create_task(claims.run())
-                group.create_task(Publisher(cluster, node, agent, claims.abandoned).run())
+                group.create_task(sweeper.run())
+                group.create_task(Publisher(cluster, node, agent, sweeper.abandoned).run())
                 group.create_task(Reporter(cluster, namespace, node, agent).run())

@@ -13,7 +13,7 @@ from gpunode.client import ClientError
 from gpunode.errors import Error, explain
 from gpunode.kubernetes import names
 from gpunode.kubernetes.api import Object
-from gpunode.kubernetes.plugin import offers, wire
+from gpunode.kubernetes.plugin import grants, offers, wire
 from gpunode.kubernetes.plugin.agent import AgentView
 from gpunode.kubernetes.plugin.claims import Claims
 from gpunode.kubernetes.plugin.offers import Health
@@ -74,7 +74,7 @@ class Driver:
         granted = await self._claims.prepare(claim.namespace, claim.name, claim.uid)
         devices = [
             {
-                "requests": [result["request"].partition("/")[0]],  # as containers name it
+                "requests": [grants.main_request(result)],
                 "pool": result["pool"],
                 "device": result["device"],
                 "cdi_ids": [cdi_name],

@@ -1,0 +1,438 @@
+"""The plugin between a real agent and a real control plane, under the shipped RBAC."""
+
+import itertools
+import json
+import re
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pytest
+
+from gpunode.units import GIB, MIB
+from tests.support.agent import Agents
+from tests.support.cuda import Program
+from tests.support.http import Http
+from tests.support.waiting import until
+from tests.system.kube import CLAIMS, PODS, SLICES, ControlPlane
+from tests.system.kubelet import Kubelet
+
+TEMPLATES = "/apis/resource.k8s.io/v1/namespaces/default/resourceclaimtemplates"
+JSON = {"Content_Type": "application/json"}
+MERGE = {"Content_Type": "application/merge-patch+json"}
+NAMES = (f"job{number}" for number in itertools.count())
+
+
+class Site:
+    """A node with its agent and its plugin."""
+
+    def __init__(self, plane, agent, name):
+        self.plane, self.agent, self.name = plane, agent, name
+        self.kubelet = Kubelet(agent.root / "kubelet")
+        self.uuids = [gpu["uuid"] for gpu in agent.gpus()]
+        plane.add_node(name)
+        plane.patch(f"/api/v1/nodes/{name}", {"metadata": {"labels": {"site": name}}})
+        options = ["--node-name", name, "--root", agent.root, "--kubelet-dir", self.kubelet.folder]
+        self.plugin = plane.start_gpunode("plugin", *options, suffix=f"-{name}")
+        assert self.kubelet.register() == ("DRAPlugin", "gpunode.io", ["v1.DRAPlugin"])
+        until(self.offers)
+
+    def revive_plugin(self):
+        """With the token that it had, so this needs no API server."""
+        self.plugin = self.plane.spawn(f"gpunode-plugin-{self.name}", *self.plugin.args)
+        self.kubelet.register()
+
+    def kill_plugin(self):
+        self.plane.kill(f"gpunode-plugin-{self.name}")
+
+    def log(self):
+        return self.plane.log(f"gpunode-plugin-{self.name}")
+
+    def slices(self):
+        return self.plane.items(f"{SLICES}?fieldSelector=spec.nodeName%3D{self.name}")
+
+    def offers(self):
+        devices = (device for s in self.slices() for device in s["spec"].get("devices") or [])
+        return {uuid: d for d in devices if (uuid := d["attributes"]["uuid"]["string"])}
+
+    def shares(self):
+        return self.agent.read("/v1/shares")["items"]
+
+    def submit(self, claims=(), containers=None):
+        """A pod for this node. By default, its one container takes all of its claims."""
+        uses = [{"name": claim["name"]} for claim in claims]
+        spec = {
+            "nodeSelector": {"site": self.name},
+            "resourceClaims": list(claims),
+            "containers": [
+                {"name": f"c{number}", "image": "work", "resources": resources}
+                for number, resources in enumerate(containers or [{"claims": uses}])
+            ],
+        }
+        pod = self.plane.create(PODS, {"metadata": {"name": next(NAMES)}, "spec": spec})
+        return f"{PODS}/{pod['metadata']['name']}"
+
+    def scheduled(self, path):
+        until(lambda: self.plane.read(path)["spec"].get("nodeName"))
+        return self.plane.read(path)
+
+    def declare(self, *requests, **devices):
+        body = {"requests": list(requests), **devices}
+        self.plane.create(
+            CLAIMS, {"metadata": {"name": (name := next(NAMES))}, "spec": {"devices": body}}
+        )
+        return {"name": name, "resourceClaimName": name}
+
+    def allocate(self, *requests, containers=None, **devices):
+        """A claim, once the scheduler has given it to a pod."""
+        use = self.declare(*requests, **devices)
+        takes = containers and [
+            {"claims": [{"name": use["name"], "request": r}]} for r in containers
+        ]
+        self.scheduled(self.submit([use], takes))
+        return self.claim(use["name"])
+
+    def claim(self, name):
+        return self.plane.read(f"{CLAIMS}/{name}")
+
+    def force_delete(self, claim):
+        path = f"{CLAIMS}/{claim['metadata']['name']}"
+        for user in claim["status"].get("reservedFor", []):
+            self.plane.api.delete(f"{PODS}/{user['name']}?gracePeriodSeconds=0")
+        self.plane.api.delete(path)
+        until(lambda: self.plane.api.get(path).status == 404)
+
+    @contextmanager
+    def running(self, share):
+        program = Program(share["status"]["env"])
+        with program.process:
+            try:
+                program("start(); ok(cu.cuMemAlloc(8 * MIB)); None")
+                yield program
+            finally:
+                program.process.kill()
+
+
+def choice(name="gpu", *, on=None, kind="gpunode.io", count=1, **capacity):
+    body = {"deviceClassName": kind, "count": count}
+    if capacity:
+        body["capacity"] = {"requests": capacity}
+    if on:
+        body["selectors"] = [
+            {"cel": {"expression": f'device.attributes["gpunode.io"].uuid == "{on}"'}}
+        ]
+    return {"name": name, **body}
+
+
+def request(name="gpu", admin=False, **options):
+    exactly = choice(**options) | ({"adminAccess": True} if admin else {})
+    del exactly["name"]
+    return {"name": name, "exactly": exactly}
+
+
+def limit(fraction):
+    return [{"opaque": {"driver": "gpunode.io", "parameters": {"limit": fraction}}}]
+
+
+def terms(share):
+    return tuple(share["spec"][key] for key in ("request", "limit", "memory"))
+
+
+def has_limiter(site, share):
+    spec = site.agent.layout.cdi / f"gpunode.io-share-{share['id']}.json"
+    return "/usr/local/gpunode/share" in spec.read_text()
+
+
+@pytest.fixture(scope="class")
+def plane(tmp_path_factory, network):
+    with ControlPlane(tmp_path_factory.mktemp("plane"), network) as started:
+        yield started
+
+
+@pytest.fixture(scope="class")
+def sites(plane, tmp_path_factory):
+    """The second has MIG devices, and loses its agent at once, as that takes long to notice."""
+    with Agents(tmp_path_factory.mktemp("nodes")) as agents:
+        split = Site(plane, agents.start("a100-mig"), "split")
+        split.first_offers = split.offers()
+        split.agent.stop(signal.SIGKILL)
+        yield Site(plane, agents.start(), "main"), split
+
+
+@pytest.fixture
+def site(sites):
+    yield (main := sites[0])
+    for pod in main.plane.items(PODS):
+        main.plane.api.delete(f"{PODS}/{pod['metadata']['name']}?gracePeriodSeconds=0")
+    main.plane.api.delete(CLAIMS)
+    for share in main.shares():
+        main.agent.socket.delete(f"/v1/shares/{share['id']}?force=true")
+    until(lambda: not main.plane.items(CLAIMS))
+    until(lambda: sum(d["attributes"]["whole"]["bool"] for d in main.offers().values()) == 8)
+
+
+class TestWithTheCapacityGate:
+    def test_each_card_is_published_behind_the_placeholders_and_in_the_annotation(self, site):
+        [published], gpus = site.slices(), site.agent.gpus()
+        node = site.plane.read("/api/v1/nodes/main")["metadata"]
+        assert published["metadata"]["ownerReferences"][0]["uid"] == node["uid"]
+        types = [d["attributes"]["type"]["string"] for d in published["spec"]["devices"]]
+        assert types == ["placeholder"] * 32 + ["GPU"] * 8
+        last = site.offers()[site.uuids[7]]
+        assert last["name"] == site.uuids[7].lower()
+        assert last["attributes"]["model"] == {"string": gpus[7]["name"]}
+        assert (last["attributes"]["index"], last["attributes"]["numa"]) == ({"int": 7}, {"int": 1})
+        assert last["capacity"]["memory"]["value"] == f"{gpus[7]['free']['memory'] // MIB}Mi"
+        info = {"kubeshare/gpu_info": "".join(f"{g['uuid']}:{g['memory'] // MIB}," for g in gpus)}
+        until(lambda: site.plane.read("/api/v1/nodes/main")["metadata"].get("annotations") == info)
+
+    def test_usage_is_published_for_the_controller(self, site):
+        path = "/api/v1/namespaces/gpunode/configmaps?labelSelector=gpunode.io/usage"
+        claim = site.allocate(request(time="300", memory="1Gi"))
+        site.kubelet.prepare(claim)
+
+        seen = {}
+
+        def latest_memory():
+            for item in site.plane.items(path):
+                report = json.loads(item["data"]["usage.json"])
+                seen[report["time"]] = report["claims"].get(claim["metadata"]["uid"], {})
+            return seen and seen[max(seen)].get("memory")
+
+        until(lambda: latest_memory() == 0, timeout=30)
+        with site.running(site.shares()[0]):
+            until(lambda: latest_memory() == 8 * MIB, timeout=30)
+        assert min(later - earlier for earlier, later in itertools.pairwise(seen)) >= 10
+        [report] = site.plane.items(path)
+        assert report["metadata"]["ownerReferences"][0]["name"] == "main"
+
+    def test_a_failed_card_leaves_the_slice_and_is_reported(self, site):
+        generation, key = (
+            site.slices()[0]["spec"]["pool"]["generation"],
+            ("main", site.uuids[2].lower()),
+        )
+        reports = site.kubelet.watch_health(
+            lambda report: report[key] == "unhealthy",
+            after_first=lambda: site.agent.cli("sim", "lose", "--gpu", "2"),
+        )
+        assert list(reports[0].values()) == ["healthy"] * 8
+        assert list(reports[-1].values()).count("healthy") == 7
+        until(lambda: set(site.offers()) == set(site.uuids) - {site.uuids[2]})
+        assert site.slices()[0]["spec"]["pool"]["generation"] > generation
+        assert site.agent.cli("sim", "reset", "--gpu", "2").returncode == 0
+
+    def test_what_is_cordoned_leaves_the_slice(self, site):
+        for path, left in ((f"/v1/gpus/{site.uuids[0]}", site.uuids[1:]), ("/v1/node", [])):
+            site.agent.socket.put(f"{path}/cordon", {"reason": "repair"})
+            until(lambda: list(site.offers()) == left)
+            site.agent.socket.delete(f"{path}/cordon")
+
+    def test_the_room_of_another_master_is_not_offered(self, site):
+        put, first = site.agent.socket.put, site.uuids[0]
+        put("/v1/shares/part", {"request": 0.4, "memory": "1GiB", "gpu": 0})
+        put("/v1/shares/all", {"request": 1, "gpu": 1})
+        put("/v1/shares/apart", {"request": 0.1, "gpu": 2, "exclusion": "team"})
+        until(lambda: list(site.offers()) == [first, *site.uuids[3:]])
+        assert site.offers()[first]["capacity"]["time"]["value"] == "600"
+        too_large = site.submit([site.declare(request(on=first, time="601", memory="1Gi"))])
+        until(lambda: site.plane.read(too_large)["status"].get("conditions"))
+        assert "nodeName" not in site.plane.read(too_large)["spec"]
+
+        [[device]] = site.kubelet.prepare(site.allocate(request(on=first)))
+        assert device["device"] == first.lower()
+        assert site.agent.gpus()[0]["free"] == {"request": 0, "memory": 0}
+
+        pod = site.scheduled(site.submit(containers=[{"limits": {"nvidia.com/gpu": "2"}}]))
+        claim = site.claim(pod["status"]["extendedResourceClaimStatus"]["resourceClaimName"])
+        [devices] = site.kubelet.prepare(claim)
+        assert [d["device"] for d in devices] == [uuid.lower() for uuid in site.uuids[3:5]]
+
+    def test_a_plain_gpu_pod_gets_a_whole_card_without_the_limiter(self, site):
+        pod = site.scheduled(site.submit(containers=[{"limits": {"nvidia.com/gpu": "1"}}]))
+        claim = site.claim(pod["status"]["extendedResourceClaimStatus"]["resourceClaimName"])
+        [[device]], [share] = site.kubelet.prepare(claim), site.shares()
+        assert device["cdi"] == [share["status"]["cdi_device"]]
+        assert share["spec"]["request"] == 1
+        assert not has_limiter(site, share)
+        with site.running(share):  # someone else on the card must not keep the pod
+            assert site.kubelet.unprepare(claim) == [""]
+        assert site.shares() == []
+
+    def test_a_template_gives_a_fraction_however_often_it_is_prepared(self, site):
+        devices = {"requests": [request(time="300", memory="4Gi")], "config": limit(0.6)}
+        template = {"metadata": {"name": "part"}, "spec": {"spec": {"devices": devices}}}
+        site.plane.create(TEMPLATES, template)
+        pod = site.scheduled(site.submit([{"name": "gpu", "resourceClaimTemplateName": "part"}]))
+        claim = site.claim(pod["status"]["resourceClaimStatuses"][0]["resourceClaimName"])
+        [result], before = claim["status"]["allocation"]["devices"]["results"], site.slices()
+
+        with ThreadPoolExecutor(4) as pool:
+            answers = list(pool.map(site.kubelet.prepare, [claim] * 8))
+            [share] = site.shares()
+            assert terms(share) == (0.3, 0.6, 4 * GIB)
+            assert has_limiter(site, share)
+            device = {"requests": ["gpu"], "pool": "main", "device": result["device"]}
+            device |= {"cdi": [share["status"]["cdi_device"]], "share_id": result["shareID"]}
+            assert answers == [[[device]]] * 8
+            assert list(pool.map(site.kubelet.unprepare, [claim] * 8)) == [[""]] * 8
+        assert site.shares() == []
+        assert site.slices() == before
+
+    def test_nonsense_that_the_scheduler_rounded_is_refused_claim_by_claim(self, site):
+        claims = [
+            site.allocate(request(time="0.3", memory="1Gi")),
+            site.allocate(request(time="-100", memory="1Gi")),
+            site.allocate(request(time="100", memory="20")),
+            site.allocate(request(time="700", memory="1Gi"), config=limit(0.6)),
+            site.allocate(request(time="0", memory="1Gi")),
+        ]
+        fraction, negative, tiny, above, good = site.kubelet.prepare(*claims)
+        assert re.search(r'request gpu: time is 0.3; .* such as "300"', fraction)
+        assert "time is -100;" in negative
+        assert "memory is 20;" in tiny
+        assert "above its limit (0.6)" in above
+        assert good[0]["cdi"] == [share["status"]["cdi_device"] for share in site.shares()]
+
+    def test_shares_on_one_card_merge_and_fractions_of_two_need_a_container_each(self, site):
+        part = {"time": "200", "memory": "1Gi"}
+        twice = site.allocate(request(on=site.uuids[0], count=2, **part), config=limit(0.3))
+        [[one, other]], [share] = site.kubelet.prepare(twice), site.shares()
+        assert one["cdi"] == other["cdi"]
+        assert terms(share) == (0.4, 0.6, 2 * GIB)
+
+        pair = [request("a", on=site.uuids[1], **part), request("b", on=site.uuids[2], **part)]
+        uses = [site.declare(one) for one in pair]
+        site.scheduled(site.submit(uses))
+        for refusal in site.kubelet.prepare(site.allocate(*pair), site.claim(uses[0]["name"])):
+            assert "give a container one fraction, or whole GPUs only" in refusal
+        [[a, b]] = site.kubelet.prepare(site.allocate(*pair, containers=["a", "b"]))
+        assert (a["requests"], b["requests"], len(site.shares())) == (["a"], ["b"], 3)
+
+    def test_a_subrequest_is_granted_and_admin_access_takes_no_room(self, site):
+        choices = [choice("mig", kind="mig.gpunode.io"), choice("part", time="250", memory="1Gi")]
+        [[device]] = site.kubelet.prepare(site.allocate({"name": "gpu", "firstAvailable": choices}))
+        assert device["requests"] == ["gpu"]
+        allowed = {"resource.kubernetes.io/admin-access": "true"}
+        site.plane.patch("/api/v1/namespaces/default", {"metadata": {"labels": allowed}})
+        # The scheduler wants room for it all the same.
+        monitor = request(admin=True, on=site.uuids[0], time="0", memory="1Mi")
+        [[device]] = site.kubelet.prepare(site.allocate(monitor))
+        assert device["cdi"] == [f"gpunode.io/gpu={site.uuids[0]}"]
+        assert list(map(terms, site.shares())) == [(0.25, 1, GIB)]
+
+    def test_after_a_forced_delete_the_successor_waits_for_the_old_processes(self, site):
+        most = request(on=site.uuids[0], time="800", memory="1Gi")
+        site.kubelet.prepare(old := site.allocate(most))
+        [share] = site.shares()
+        with ThreadPoolExecutor() as pool, site.running(share) as program:
+            site.force_delete(old)
+            answer = pool.submit(site.kubelet.prepare, site.allocate(most))
+            until(lambda: site.offers()[site.uuids[0]]["capacity"]["time"]["value"] == "200")
+            assert "still has processes; end them" in site.kubelet.unprepare(old)[0]
+            assert not answer.done()
+            assert [s["id"] for s in site.shares()] == [share["id"]]
+            program.end()
+            [[device]] = answer.result()
+        assert site.kubelet.unprepare(old) == [""]
+        assert device["cdi"] == [s["status"]["cdi_device"] for s in site.shares()]
+
+    def test_a_restart_of_the_kubelet_or_the_agent_is_outlasted(self, site):
+        claim, [before] = site.allocate(request(time="100", memory="1Gi")), site.slices()
+        site.plane.api.delete(f"{SLICES}/{before['metadata']['name']}")
+        for path in site.kubelet.sockets():
+            path.unlink()
+        site.kubelet.register()
+        [after] = until(site.slices)
+        assert after["spec"]["devices"] == before["spec"]["devices"]
+
+        site.agent.stop(signal.SIGKILL)
+        with ThreadPoolExecutor() as pool:
+            answer = pool.submit(site.kubelet.prepare, claim)
+            site.agent.start()
+            [[device]] = answer.result()
+        assert device["cdi"] == [share["status"]["cdi_device"] for share in site.shares()]
+        assert site.slices() == [after]
+
+    def test_the_account_writes_only_what_belongs_to_its_node(self, site):
+        bound = {"boundObjectRef": {"apiVersion": "v1", "kind": "Node", "name": "main"}}
+        tokens = "/api/v1/namespaces/gpunode/serviceaccounts/gpunode-plugin/token"
+        token = site.plane.create(tokens, {"spec": bound})["status"]["token"]
+        api = Http(site.plane.url, token, site.plane.api.tls)
+
+        def patch(node, change):
+            return api.request("PATCH", f"/api/v1/nodes/{node}?dryRun=All", change, **MERGE)
+
+        def publish(node, driver):
+            pool = {"name": "trial", "generation": 1, "resourceSliceCount": 1}
+            spec = {"driver": driver, "nodeName": node, "pool": pool}
+            body = {"metadata": {"name": "trial"}, "spec": spec}
+            return api.post(f"{SLICES}?dryRun=All", body, **JSON)
+
+        info = {"metadata": {"annotations": {"kubeshare/gpu_info": "other"}}}
+        assert (patch("main", info).status, publish("main", "gpunode.io").status) == (200, 201)
+        for refusal in (
+            patch("split", info),
+            patch("main", {"metadata": {"annotations": {"other": "x"}}}),
+            patch("main", {"metadata": {"labels": {"site": None}}}),
+            patch("main", {"spec": {"unschedulable": True}}),
+            publish("split", "gpunode.io"),
+            publish("main", "example.com"),
+        ):
+            assert "the plugin may" in refusal.json["message"]
+
+    def test_mig_devices_are_offered_until_their_agent_is_long_gone(self, sites):
+        split = sites[1]
+        types = [device["attributes"]["type"]["string"] for device in split.first_offers.values()]
+        assert types == ["MIG", "MIG", "MIG", "GPU"]
+        until(lambda: not split.offers(), timeout=45)
+        assert set(split.kubelet.watch_health(bool)[0].values()) == {"unknown"}
+        split.agent.start()
+        until(lambda: split.offers() == split.first_offers)
+
+        claim = split.allocate(request(kind="mig.gpunode.io"))
+        [[device]], [share] = split.kubelet.prepare(claim), split.shares()
+        assert [device["device"]] == [uuid.lower() for uuid in share["status"]["gpus"]]
+        assert not has_limiter(split, share)
+        split.force_delete(claim)
+
+    def test_an_outage_releases_nothing_and_then_only_vanished_claims_are_swept(self, site):
+        kept, lost = (site.allocate(request(time="100", memory="1Gi")) for _ in range(2))
+        [[device], _] = site.kubelet.prepare(kept, lost)
+        site.agent.socket.put("/v1/shares/k8s-foreign", {"request": 0.1})
+        cordon = f"/v1/gpus/{site.uuids[7]}/cordon"
+        site.kill_plugin()
+        site.force_delete(lost)
+        site.plane.kill("kube-apiserver")
+        try:
+            complaints = site.log().count("cannot look for shares")
+            site.revive_plugin()
+            until(lambda: site.log().count("cannot look for shares") > complaints)
+            assert len(site.shares()) == 3
+            site.agent.socket.put(cordon, {"reason": "repair"})
+        finally:
+            site.plane.start_api_server()
+        left = {*device["cdi"], "gpunode.io/share=k8s-foreign"}
+        until(lambda: {share["status"]["cdi_device"] for share in site.shares()} == left)
+        assert "has been deleted" in site.kubelet.prepare(lost)[0]
+        until(lambda: list(site.offers()) == site.uuids[:7])
+        site.agent.socket.delete(cordon)
+
+
+def test_without_the_gate_only_whole_cards_are_offered(tmp_path, network, agents):
+    with ControlPlane(tmp_path / "plane", network, gates=None) as plane:
+        (agent := agents.start()).socket.put("/v1/shares/part", {"request": 0.4, "gpu": 0})
+        site = Site(plane, agent, "main")
+        [event] = until(lambda: plane.items("/api/v1/events?fieldSelector=reason%3DWholeGPUsOnly"))
+        assert (event["type"], event["involvedObject"]["name"]) == ("Warning", "main")
+        assert "DRAConsumableCapacity" in event["message"]
+        assert event["message"] in site.log()
+        names = [device["name"] for device in site.slices()[0]["spec"]["devices"]]
+        assert names == [uuid.lower() for uuid in site.uuids[1:]]
+
+        site.kubelet.prepare(site.allocate(request(time="300", memory="1Gi"), config=limit(0.6)))
+        share = site.shares()[0]
+        assert (share["spec"]["request"], has_limiter(site, share)) == (1, False)
+
+        site.plugin.terminate()
+        assert site.plugin.wait(10) == 0
+        assert (site.kubelet.sockets(), len(site.shares()), len(site.offers())) == ([], 2, 7)
