@@ -52,6 +52,7 @@ class TokenConfig(Struct, frozen=True):
 class ApiConfig(Struct, frozen=True):
     listen: str = "127.0.0.1:9477"
     insecure: bool = False
+    request_timeout: Seconds = 10.0
     tls_cert: Path | None = None
     tls_key: Path | None = None
     tls_client_ca: Path | None = None

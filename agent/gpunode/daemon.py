@@ -2,13 +2,11 @@
 
 import asyncio
 import signal
-import ssl
 from collections.abc import Callable
 
 import structlog
 
 from gpunode import logs
-from gpunode.api import tls
 from gpunode.api.access import Credentials
 from gpunode.api.app import Api
 from gpunode.api.listeners import listening
@@ -18,6 +16,7 @@ from gpunode.config import Config
 from gpunode.driver.manager import DriverManager
 from gpunode.errors import Error, Invalid, explain
 from gpunode.gpus.inventory import Inventory
+from gpunode.host import certificates
 from gpunode.host.systemd import Systemd
 from gpunode.host.tasks import Alarm, in_thread
 from gpunode.layout import Layout
@@ -45,9 +44,6 @@ class Daemon:
         self._reread = reread
         self._systemd = Systemd()
         self._reload_wanted = Alarm()
-        self._tls = tls.server_context(config.api)
-        if self._tls:
-            self._tls.sni_callback = self._use_current_tls
         credentials = Credentials(config.api, layout)
 
         store = Store(layout.store, layout.run, must_exist=layout.node_id.exists())
@@ -67,9 +63,10 @@ class Daemon:
             volumes=volumes,
             shares=shares,
             buffers=Buffers(config, layout, store, volumes),
+            certificate_expiries=credentials.expiries,
             cdi=CdiSpecs(config, layout, store, driver, volumes, shares),
         )
-        self._api = Api(self._node, credentials, config.metrics)
+        self._api = Api(self._node, credentials, config)
 
     async def run(self) -> None:
         """Returns after SIGTERM or SIGINT. It unmounts nothing: jobs outlive the agent."""
@@ -81,9 +78,7 @@ class Daemon:
         try:
             # A part that dies takes the daemon with it, for systemd to restart whole.
             async with (
-                listening(
-                    self._api.serve, self._config.api.listen, self._tls, self._layout.socket
-                ) as node.url,
+                listening(self._api, self._config.api.listen, self._layout.socket) as node.url,
                 asyncio.TaskGroup() as group,
             ):
                 log.info("listening", url=node.url, version=VERSION, simulated=node.simulated)
@@ -96,6 +91,7 @@ class Daemon:
                     node.shares.run(),
                     node.buffers.run(),
                     node.cdi.run(),
+                    self._api.connections.enforce_deadlines(),
                     self._systemd.feed_watchdog(),
                     self._report(),
                     self._reload_on_request(),
@@ -150,10 +146,14 @@ class Daemon:
         if changed := [name for name in now if now[name] != then[name]]:
             raise Invalid(f"changing {' and '.join(changed)} needs a restart")
         credentials = await in_thread(Credentials, config.api, self._layout)
-        self._tls = await in_thread(tls.server_context, config.api)
+        for condition in certificates.conditions(credentials.expiries):
+            is_new = credentials.expiries != self._node.certificate_expiries
+            if is_new and condition.code == "certificate_expired":
+                raise Invalid(condition.detail)
         self._config = config
         logs.configure(config.log.level, config.log.format)
-        self._api.reconfigure(credentials, config.metrics)
+        self._api.reconfigure(credentials, config)
+        self._node.certificate_expiries = credentials.expiries
         self._node.inventory.reconfigure(config)
         self._node.nics.reconfigure(config.network)
         self._node.driver.reconfigure(config)
@@ -162,16 +162,10 @@ class Daemon:
         self._node.buffers.reconfigure(config)
         self._node.cdi.reconfigure(config)
 
-    def _use_current_tls(self, connection: ssl.SSLObject, name: str | None, _: object) -> None:
-        """Runs in each handshake, so that a reload's certificates serve without a new listener."""
-        assert self._tls
-        connection.context = self._tls
-
 
 def _fixed_at_start(config: Config) -> dict[str, object]:
     return {
         "api.listen": config.api.listen,
         "the use of TLS": config.api.tls_cert is None,
-        "the use of client certificates": config.api.tls_client_ca is None,
         "[host]": config.host,
     }

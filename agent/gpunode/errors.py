@@ -63,6 +63,10 @@ class TooLarge(Error):
     code = "too_large"
 
 
+class TooSlow(Error):
+    code = "too_slow"
+
+
 class Unavailable(Error):
     code = "unavailable"
 

@@ -122,7 +122,7 @@ def _may_resend(request: Request, error: Exception) -> bool:
         return True  # nothing was sent
     if request.headers.get("If-Match") is not None:
         return False  # had it gone through unseen, its retry would be misreported as stale
-    return not isinstance(error, ApiError) or error.code == "unavailable"
+    return not isinstance(error, ApiError) or error.code in ("unavailable", "too_slow")
 
 
 def _cause(error: Exception) -> str:

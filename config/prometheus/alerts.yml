@@ -33,6 +33,15 @@ groups:
             The agent on {{ $labels.instance }} can record no change: {{ $labels.code }}.
             Check its disk, and see `gpunode status`.
 
+      - alert: GpunodeCertificateExpires
+        expr: gpunode_certificate_expiry_timestamp_seconds - time() < 14 * 86400
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: >-
+            api.{{ $labels.key }} of {{ $labels.instance }} has under 14 days left.
+            Renew it, then `systemctl reload gpunode`.
+
       - alert: GpunodeSamplesStale
         expr: |
           gpunode_sample_age_seconds > 120
@@ -49,7 +58,7 @@ groups:
       - alert: GpunodeCondition
         expr: |
           gpunode_conditions{
-            code!~"driver_released|no_gpu",
+            code!~"driver_released|no_gpu|certificate_.*",
             code!~"driver_(not_ready|unresponsive)|gpu_(count|unreadable)|store_.*|volume_failed"
           }
         for: 10m

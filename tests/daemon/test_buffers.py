@@ -134,6 +134,24 @@ def test_a_failed_stage_in_names_its_cause_and_can_be_tried_again(node, tmp_path
     )
 
 
+def test_a_stage_in_keeps_to_a_size_that_the_pool_only_counts(node, tmp_path):
+    (tmp_path / "large").write_bytes(b"x" * 5000)
+    with (tmp_path / "sparse").open("wb") as file:
+        file.truncate(GIB)
+    for name, phase in (("large", "failed"), ("sparse", "staged-in")):
+        copies = [{"source": str(tmp_path / name), "destination": "."}]
+        assert put(node, name, size=4096, stage_in=copies).json["status"]["phase"] == phase
+    assert status(node, "large")["error"]["code"] == "no_capacity"
+
+
+def test_results_that_would_land_in_the_buffer_itself_are_not_called_saved(node, tmp_path):
+    (tmp_path / "latest").symlink_to(
+        put(node, "job", **saving(tmp_path / "latest/x")).json["status"]["path"]
+    )
+    run_job(node, "job")
+    assert "buffer itself" in post(node, "job", "stage-out").json["status"]["error"]["detail"]
+
+
 def test_a_failed_stage_out_says_so_and_keeps_the_data(node, tmp_path):
     (tmp_path / "blocked").write_text("a file where a folder should be")
     put(node, "job", **saving(tmp_path / "blocked/result"))

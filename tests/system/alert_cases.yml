@@ -24,6 +24,25 @@ tests:
         eval_time: 59m
         exp_samples: [{ value: 1 }]
 
+  - name: a certificate has a day left, and its CA a year
+    interval: 1m
+    input_series:
+      - series: 'gpunode_certificate_expiry_timestamp_seconds{instance="n1", key="tls_cert"}'
+        values: 86400x60
+      - series: 'gpunode_certificate_expiry_timestamp_seconds{instance="n1", key="tls_client_ca"}'
+        values: 31536000x60
+      - { series: 'gpunode_conditions{instance="n1", code="certificate_expiring"}', values: 1x60 }
+    alert_rule_test:
+      - alertname: GpunodeCertificateExpires
+        eval_time: 59m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: n1, key: tls_cert }
+            exp_annotations:
+              summary: >-
+                api.tls_cert of n1 has under 14 days left.
+                Renew it, then `systemctl reload gpunode`.
+    promql_expr_test: *one_alert
+
   - name: the agent does not get ready
     interval: 1m
     input_series:

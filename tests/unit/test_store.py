@@ -105,3 +105,16 @@ async def test_a_store_from_a_newer_release_is_refused_and_left_alone(path):
     with pytest.raises(Unavailable, match="has version 2"):
         await put(store, store.table("n", int), 1)
     assert path.read_bytes() == before
+
+
+async def test_a_full_table_takes_changes_but_no_further_record(tmp_path):
+    store = Store(tmp_path / "store.db", tmp_path)
+    table = store.table("share", int, limit=1)
+    for value in (1, 2):
+        async with store.transaction() as transaction:
+            transaction.put(table, "a", value)
+    with pytest.raises(NoCapacity, match="has 1 shares"):
+        async with store.transaction() as transaction:
+            transaction.put(table, "b", 1)
+    assert dict(table) == {"a": 2}
+    await store.close()

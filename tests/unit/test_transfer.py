@@ -171,9 +171,8 @@ def test_fifos_and_sockets_in_a_tree_are_passed_over(job, monkeypatch):
 
 def test_a_destination_inside_its_source_is_left_out(job):
     write(job.buffer, {"a": "1", "sub/b": "2"})
-    for _ in range(2):
-        assert job.copy("out", (".", job.buffer / "sub/saved")) is None
-        assert contents(job.buffer / "sub/saved") == {"a": "1", "sub/b": "2"}
+    assert job.copy("in", (job.buffer, "sub/copy")) is None
+    assert contents(job.buffer / "sub/copy") == {"a": "1", "sub/b": "2"}
 
 
 def test_a_stage_out_saves_all_it_can_and_replaces_nothing_of_another_kind(job):

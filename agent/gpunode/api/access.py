@@ -2,22 +2,21 @@
 
 import hashlib
 import os
-import re
 import secrets
-import socket
-import struct
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from pathlib import Path
 
 from aiohttp import web
 
-from gpunode.config import ApiConfig, TokenConfig, is_loopback
-from gpunode.errors import Forbidden, Invalid, Unauthenticated, explain
+from gpunode.api import tls
+from gpunode.api.connections import Connection
+from gpunode.config import ApiConfig, TokenConfig
+from gpunode.credentials import read_tokens
+from gpunode.errors import Forbidden, Invalid, Unauthenticated
+from gpunode.host import certificates
 from gpunode.host.files import write_if_changed
 from gpunode.layout import Layout
-
-_MIN_TOKEN_LENGTH = 16
 
 
 class Access(IntEnum):
@@ -51,6 +50,8 @@ class Caller:
 
 
 class Credentials:
+    """The tokens and certificates of one reading of the config."""
+
     def __init__(self, config: ApiConfig, layout: Layout) -> None:
         """Blocks. Writes the default token files if they are missing."""
         files = {
@@ -63,13 +64,17 @@ class Credentials:
         # By digest, so that the time a look-up takes says nothing about a token.
         self._tokens: dict[bytes, Caller] = {}
         for caller, path in [*files.items(), *limited]:
-            first = self._tokens.setdefault(_digest(_read_token(path)), caller)
-            if first is not caller:
-                raise Invalid(f"{first.name} and {caller.name} have one token; give each its own")
+            for token in read_tokens(path):
+                if (first := self._tokens.setdefault(_digest(token), caller)) is not caller:
+                    raise Invalid(
+                        f"{first.name} and {caller.name} share a token; give each its own"
+                    )
+        self.tls = tls.server_context(config)
+        self.expiries = certificates.expiries(config)
         self._client_roles = config.client_roles
 
-    def identify(self, request: web.BaseRequest) -> Caller:
-        uid = _peer_uid(request)
+    def identify(self, request: web.BaseRequest, connection: Connection) -> Caller:
+        uid = connection.uid
         if uid in (0, os.geteuid()):
             return Caller(f"uid:{uid}", Access.OPERATOR, uid)
         if (authorization := request.headers.get("Authorization")) is not None:
@@ -80,11 +85,9 @@ class Credentials:
             return replace(known, uid=uid)
         if uid is not None:
             return Caller(f"uid:{uid}", Access.LOCAL, uid)
-        if (name := _certificate_name(request)) in self._client_roles:
+        if connection.tls and (name := _certificate_name(request)) in self._client_roles:
             return Caller(f"cert:{name}", Access[self._client_roles[name].upper()])
-        return Caller(
-            "anonymous", Access.LOCAL if is_loopback(request.remote or "") else Access.PUBLIC
-        )
+        return Caller("anonymous", Access.LOCAL if connection.is_loopback else Access.PUBLIC)
 
 
 def _ensure_token(path: Path) -> Path:
@@ -93,32 +96,8 @@ def _ensure_token(path: Path) -> Path:
     return path
 
 
-def _read_token(path: Path) -> str:
-    try:
-        token = path.read_text(encoding="utf-8-sig", errors="replace").strip()
-    except OSError as error:
-        raise Invalid(f"cannot read the token file {explain(error)}") from None
-    if not re.fullmatch(rf"[!-~]{{{_MIN_TOKEN_LENGTH},}}", token):
-        raise Invalid(
-            f"{path} must hold one token of at least {_MIN_TOKEN_LENGTH} ASCII characters; "
-            "`openssl rand -hex 32` makes one"
-        )
-    return token
-
-
 def _digest(token: str) -> bytes:
     return hashlib.sha256(token.encode(errors="replace")).digest()
-
-
-def _peer_uid(request: web.BaseRequest) -> int | None:
-    connection = request.get_extra_info("socket")
-    if connection is None or connection.family != socket.AF_UNIX:
-        return None
-    ucred = struct.Struct("iII")
-    uid: int = ucred.unpack(
-        connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, ucred.size)
-    )[1]
-    return uid
 
 
 def _certificate_name(request: web.BaseRequest) -> str:

@@ -21,8 +21,10 @@ from gpunode.api import (
     volumes,
 )
 from gpunode.api.access import Access, Caller, Credentials
+from gpunode.api.audit import Audit
+from gpunode.api.connections import Connection, Connections
 from gpunode.api.route import Call, Route, Routes, answer
-from gpunode.config import MetricsConfig
+from gpunode.config import Config
 from gpunode.errors import Error, MethodNotAllowed, NotFound
 from gpunode.metrics import exporter
 from gpunode.node.node import VERSION, LocalNode
@@ -31,9 +33,11 @@ log = structlog.get_logger()
 
 
 class Api:
-    def __init__(self, local: LocalNode, credentials: Credentials, metrics: MetricsConfig) -> None:
+    def __init__(self, local: LocalNode, credentials: Credentials, config: Config) -> None:
         self._node = local
-        self._exporter = exporter.Exporter(local, metrics)
+        self.connections = Connections(config.api.request_timeout)
+        self._audit = Audit()
+        self._exporter = exporter.Exporter(local, config.metrics, self.connections)
         self._routes = Routes(
             node.routes,
             gpus.routes,
@@ -47,11 +51,12 @@ class Api:
         self._routes.add("GET", "/openapi.json", Access.PUBLIC, {200: "application/json"})(
             self.get_openapi
         )
-        self.reconfigure(credentials, metrics)
+        self.reconfigure(credentials, config)
 
-    def reconfigure(self, credentials: Credentials, metrics: MetricsConfig) -> None:
-        self._credentials = credentials
-        self._exporter.config = metrics
+    def reconfigure(self, credentials: Credentials, config: Config) -> None:
+        self.credentials = credentials
+        self.connections.request_timeout = config.api.request_timeout
+        self._exporter.config = config.metrics
 
     async def get_metrics(self, call: Call) -> web.Response:
         """Prometheus metrics. With `metrics.public = false` they need a reader."""
@@ -69,28 +74,49 @@ class Api:
         return msgspec.json.encode(openapi.document(list(self._routes), VERSION))
 
     async def serve(self, request: web.BaseRequest) -> web.Response:
-        started = time.monotonic()
+        started, connection = time.monotonic(), request.protocol
+        assert isinstance(connection, Connection)
+        connection.begin_request()
         methods, path = self._routes.match(request.rel_url.raw_path)
         route = methods.get("GET" if request.method == "HEAD" else request.method)
-        if route is None:
-            response = _no_such_route(request, methods)
-        elif route.is_write:
-            # A caller who hangs up must not cut a write short, nor keep it out of the log.
-            response = await asyncio.shield(self._handle(route, path, request))
-        else:
-            response = await self._handle(route, path, request)
+        try:
+            caller = await self._identify(request, connection)
+            if route is None:
+                response = _no_such_route(request, methods)
+            elif route.is_write:
+                # A caller who hangs up must not cut a write short, nor keep it out of the log.
+                response = await asyncio.shield(self._handle(route, path, request, caller))
+            else:
+                response = await self._handle(route, path, request, caller)
+        finally:
+            connection.end_request()
+        if connection.tls not in (None, self.credentials.tls):
+            response.force_close()  # so that its certificate is checked anew
         name = f"{route.method} {route.path}" if route else "unknown"
         self._exporter.requests.record(name, response.status, time.monotonic() - started)
         return response
 
-    async def _handle(
-        self, route: Route, path: dict[str, str], request: web.BaseRequest
-    ) -> web.Response:
-        caller, call, failure = Caller("unknown", Access.PUBLIC), None, None
+    async def _identify(self, request: web.BaseRequest, connection: Connection) -> Caller | Error:
         try:
-            caller = self._credentials.identify(request)
+            caller = self.credentials.identify(request, connection)
+            if caller.access >= Access.READER:
+                self.connections.recognise(connection, caller.name)
+                return caller
+        except Error as refusal:
+            await self.connections.wait_for_strangers_turn()
+            return refusal
+        await self.connections.wait_for_strangers_turn()
+        return caller
+
+    async def _handle(
+        self, route: Route, path: dict[str, str], request: web.BaseRequest, caller: Caller | Error
+    ) -> web.Response:
+        call, failure = None, None
+        try:
+            if isinstance(caller, Error):
+                raise caller
             caller.require(route.access)
-            call = await parsing.parse(request, route, path, caller, self._node)
+            call = await parsing.parse(request, route, path, caller, self._node, self.connections)
             response = await route.handler(call)
         except Error as error:
             failure, response = error, problems.respond(error)
@@ -99,26 +125,9 @@ class Api:
             failure = Error("the agent hit a bug; its log has the details")
             response = problems.respond(failure)
         if route.is_write:
-            _log_write(request, caller, call, response.status, failure)
+            known = Caller("unknown", Access.PUBLIC) if isinstance(caller, Error) else caller
+            self._audit.record(request, known, call, response.status, failure)
         return response
-
-
-def _log_write(
-    request: web.BaseRequest, caller: Caller, call: Call | None, status: int, failure: Error | None
-) -> None:
-    """Only what was parsed is logged: a raw query or header might hold a token."""
-    facts = {
-        "caller": caller.name,
-        "peer": request.remote or None,
-        "request": f"{request.method} {request.path:.200}",
-        "body": call and msgspec.to_builtins(call.body),
-        "epoch": call and call.write.epoch,
-        "dry_run": (call and call.write.dry_run) or None,
-        "status": status,
-        "code": failure and failure.code,
-        "detail": failure and failure.detail,
-    }
-    log.info("write", **{name: fact for name, fact in facts.items() if fact is not None})
 
 
 def _no_such_route(request: web.BaseRequest, methods: dict[str, Route]) -> web.Response:

@@ -39,13 +39,15 @@ async def get_readiness(call: Call) -> web.Response:
 @routes.add("GET", "/v1/node", Access.LOCAL, {200: Node})
 async def get_node(call: Call) -> web.Response:
     """The node's identity, capabilities, conditions and NICs."""
-    return answer(call.node.describe())
+    return answer(call.node.describe(for_anyone=call.caller.access < Access.READER))
 
 
 @routes.add("GET", "/v1/state", Access.READER, {200: State}, query=StateQuery)
 async def get_state(call: Call) -> web.Response:
     """One whole snapshot, once the revision passes `after` or the wait is over."""
-    await call.node.store.revision.wait_past(call.query.after, call.query.wait)
+    if (revision := call.node.store.revision).value <= call.query.after:
+        with call.connections.watching(call.caller.name):
+            await revision.wait_past(call.query.after, call.query.wait)
     return answer(call.node.state_json.get())
 
 

@@ -1,5 +1,6 @@
 """Reads a request's path, query, headers and body into a route's types, or refuses it."""
 
+import asyncio
 import codecs
 import re
 
@@ -7,18 +8,22 @@ import msgspec
 from aiohttp import web
 
 from gpunode import strict
-from gpunode.api.access import Caller
+from gpunode.api import limits
+from gpunode.api.access import Access, Caller
+from gpunode.api.connections import Connections
 from gpunode.api.route import Call, Route
 from gpunode.errors import Conflict, Invalid, TooLarge
 from gpunode.node.node import LocalNode
 from gpunode.store.write import Write
-from gpunode.units import MIB
-
-MAX_BODY = MIB
 
 
 async def parse(
-    request: web.BaseRequest, route: Route, path: dict[str, str], caller: Caller, node: LocalNode
+    request: web.BaseRequest,
+    route: Route,
+    path: dict[str, str],
+    caller: Caller,
+    node: LocalNode,
+    connections: Connections,
 ) -> Call:
     meant_for = request.headers.get("Gpunode-Node", node.id)
     if meant_for != node.id:
@@ -29,8 +34,12 @@ async def parse(
         raise Invalid("the query names a key twice")
     raw_query = dict(request.query)
     query = strict.convert(raw_query, route.query, from_text=True) if raw_query else route.query()
-    body = strict.convert(await _read_json(request), route.body) if route.body else None
-    if route.body is None and request.body_exists and await _read_json(request) not in ({}, None):
+    # Only a caller with credentials gets to make the agent hold a body.
+    if request.body_exists and caller.access < Access.READER:
+        raise Invalid("this route takes no body")
+    raw = await _read_json(request, connections) if request.body_exists else {}
+    body = strict.convert(raw, route.body) if route.body else None
+    if route.body is None and raw not in ({}, None):
         raise Invalid("this route takes no body; options such as dry_run go in the query")
     write = Write(
         caller=caller.name,
@@ -41,26 +50,48 @@ async def parse(
         wait=getattr(query, "wait", 0.0),
         limits=caller.limits,
     )
-    return Call(node, caller, path, query, body, write)
+    return Call(node, connections, caller, path, query, body, write)
 
 
 def _require_small(length: int | None) -> None:
-    if length is not None and length > MAX_BODY:
-        raise TooLarge(f"a request's body may have at most {MAX_BODY} bytes", limit=MAX_BODY)
+    if length is not None and length > (most := limits.BODY_BYTES):
+        raise TooLarge(f"a request's body may have at most {most} bytes", limit=most)
 
 
-async def _read_json(request: web.BaseRequest) -> object:
+async def _read_json(request: web.BaseRequest, connections: Connections) -> object:
     _require_small(request.content_length)
     if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
         request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
     data = bytearray()
     try:
-        async for chunk in request.content.iter_any():
-            data += chunk
-            _require_small(len(data))
-        return msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8) or b"{}")
-    except (ValueError, RecursionError, web.RequestPayloadError) as error:
+        async with asyncio.timeout(connections.request_timeout):
+            async for chunk in request.content.iter_any():
+                data += chunk
+                _require_small(len(data))
+        raw = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8) or b"{}")
+    except TimeoutError:
+        raise connections.too_slow() from None
+    except RecursionError:
+        raise _too_deep() from None
+    except (ValueError, ConnectionError, web.RequestPayloadError) as error:
         raise Invalid(f"the body is not valid JSON: {error}") from None
+    _require_modest(raw, depth=1)
+    return raw
+
+
+def _require_modest(raw: object, depth: int) -> None:
+    if not isinstance(raw, list | dict):
+        return
+    if depth > limits.NESTING:
+        raise _too_deep()
+    if len(raw) > (most := limits.LIST_ITEMS):
+        raise Invalid(f"a list or an object may have at most {most} items", limit=most)
+    for item in raw.values() if isinstance(raw, dict) else raw:
+        _require_modest(item, depth + 1)
+
+
+def _too_deep() -> Invalid:
+    return Invalid(f"the body may nest at most {limits.NESTING} deep", limit=limits.NESTING)
 
 
 def _number(request: web.BaseRequest, header: str, pattern: str, expected: str) -> int | None:

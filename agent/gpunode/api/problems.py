@@ -15,6 +15,7 @@ STATUS_BY_CODE = {
     "forbidden": 403,
     "not_found": 404,
     "method_not_allowed": 405,
+    "too_slow": 408,
     "conflict": 409,
     "no_capacity": 409,
     "in_use": 409,
@@ -47,6 +48,18 @@ def respond(error: Error) -> web.Response:
     response = web.Response(status=status, body=body, content_type=CONTENT_TYPE)
     if status == HTTPStatus.UNAUTHORIZED:
         response.headers["WWW-Authenticate"] = "Bearer"
-    if status == HTTPStatus.REQUEST_ENTITY_TOO_LARGE:
+    if status in (HTTPStatus.REQUEST_ENTITY_TOO_LARGE, HTTPStatus.REQUEST_TIMEOUT):
         response.force_close()  # the body was not read
     return response
+
+
+def as_bytes(error: Error) -> bytes:
+    """A whole answer, for a connection that is closed before it has made a request."""
+    response = respond(error)
+    body = response.body
+    assert isinstance(body, bytes)
+    head = (
+        f"HTTP/1.1 {response.status} {response.reason}\r\nContent-Type: {CONTENT_TYPE}\r\n"
+        f"Content-Length: {len(body)}\r\nConnection: close\r\n\r\n"
+    )
+    return head.encode() + body

@@ -10,6 +10,7 @@ from aiohttp import web
 from msgspec import Meta, Struct
 
 from gpunode.api.access import Access, Caller
+from gpunode.api.connections import Connections
 from gpunode.node.node import LocalNode
 from gpunode.store.write import Write
 
@@ -36,6 +37,7 @@ class Call:
     """A request that has passed every check. `query` and `body` have the route's types."""
 
     node: LocalNode
+    connections: Connections
     caller: Caller
     path: dict[str, str]
     query: Any

@@ -7,11 +7,13 @@ from gpunode.errors import NotFound
 from gpunode.store.generations import Generations
 from gpunode.store.store import Store, Transaction
 
+MAX_BUFFERS = 2000
+
 
 class Records:
     def __init__(self, store: Store) -> None:
         self.store = store
-        self._table = store.table("buffer", BufferRecord)
+        self._table = store.table("buffer", BufferRecord, limit=MAX_BUFFERS)
         self._generations = Generations(store, "buffer")
 
     def values(self) -> Collection[BufferRecord]:

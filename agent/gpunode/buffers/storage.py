@@ -96,6 +96,13 @@ class Storage:
                     )
         await in_thread(self.transfer_lock(record).unlink, missing_ok=True)
 
+    def counted_room(self, record: BufferRecord) -> int | None:
+        """The size of the job's volumes together, unless their pools enforce it themselves."""
+        volumes = [v for name in self._links(record).values() if (v := self._volumes.find(name))]
+        if all(volume.status.enforced for volume in volumes):
+            return None
+        return sum(volume.spec.size for volume in volumes)
+
     def transfer_lock(self, record: BufferRecord) -> Path:
         return self._layout.transfer_locks / record.nonce
 

@@ -125,6 +125,7 @@ class Worker:
                 copies=copies,
                 env=places.environment(self._layout, record.id, spec),
                 endpoints=policy.endpoints(record.user, self.config.buffers),
+                room=self._storage.counted_room(record) if direction == "in" else None,
                 lock=str(self._storage.transfer_lock(record)),
             )
             await runner.run(order, report)

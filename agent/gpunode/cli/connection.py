@@ -4,7 +4,6 @@ import asyncio
 import functools
 import inspect
 import os
-import ssl
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,7 +11,8 @@ from typing import Annotated, Any
 import typer
 
 from gpunode.client import ApiError, Client, Unreachable
-from gpunode.errors import Error, Invalid, Unavailable, explain
+from gpunode.credentials import client_tls, read_tokens
+from gpunode.errors import Error, Invalid, Unavailable
 
 
 def _file_option(name: str, description: str) -> Any:
@@ -35,7 +35,7 @@ def connect(
     cert_file: Annotated[Path | None, _file_option("cert-file", "A client certificate.")] = None,
     key_file: Annotated[Path | None, _file_option("key-file", "That certificate's key.")] = None,
 ) -> Client:
-    token = _read_token(token_file) if token_file else None
+    token = read_tokens(token_file)[0] if token_file else None
     if root and url:
         raise Invalid("--root and --url each name an agent; give one of them")
     if root is None and url is None:  # a flag beats either variable
@@ -44,7 +44,7 @@ def connect(
         return Client.local(root or os.environ.get("GPUNODE_ROOT") or "/", token=token)
     if not url.startswith(("http://", "https://")):
         raise Invalid(f"--url must start with http:// or https://, as in http://{url}")
-    tls = _tls(ca_file, cert_file, key_file) if url.startswith("https") else None
+    tls = client_tls(ca_file, cert_file, key_file) if url.startswith("https") else None
     return Client(url, token=token, tls=tls)
 
 
@@ -81,21 +81,3 @@ def _explain_refusal(error: ApiError) -> Error:
     }
     kind = Invalid if error.code == "invalid" else Error
     return kind(f"{hints.get(error.code, error.detail)} [{error.code}]")
-
-
-def _read_token(path: Path) -> str:
-    words = path.read_text(encoding="utf-8-sig", errors="replace").split()
-    if len(words) != 1:
-        raise Invalid(f"{path} must hold one token and nothing else")
-    return words[0]
-
-
-def _tls(ca_file: Path | None, cert_file: Path | None, key_file: Path | None) -> ssl.SSLContext:
-    try:
-        context = ssl.create_default_context(cafile=ca_file)
-        if cert_file:
-            context.load_cert_chain(cert_file, key_file)
-    except OSError as error:
-        files = ", ".join(str(path) for path in (ca_file, cert_file, key_file) if path)
-        raise Invalid(f"cannot load {files} as PEM: {explain(error)}") from None
-    return context

@@ -9,7 +9,7 @@ from prometheus_client import Metric, generate_latest
 from gpunode.config import MetricsConfig
 from gpunode.metrics import buffers, dcgm, gpus, health, nics, shares, volumes
 from gpunode.metrics.families import family
-from gpunode.metrics.requests import RequestCounts
+from gpunode.metrics.requests import Connections, RequestCounts
 from gpunode.node.node import LocalNode
 from gpunode.store.revision import Rendering
 
@@ -23,11 +23,11 @@ _SAMPLE_AGE = (
 
 
 class Exporter:
-    def __init__(self, node: LocalNode, config: MetricsConfig) -> None:
+    def __init__(self, node: LocalNode, config: MetricsConfig, connections: Connections) -> None:
         self._node = node
         self.config = config
         self._rendering = Rendering(node.store.revision, lambda: generate_latest(self))
-        self.requests = RequestCounts()
+        self.requests = RequestCounts(connections)
 
     def scrape(self) -> bytes:
         sampled_at = self._node.inventory.sampled_at
@@ -54,6 +54,11 @@ class Exporter:
             "gpunode_conditions",
             "Standing conditions, by code.",
             (({"code": code}, count) for code, count in conditions.items()),
+        )
+        yield family(
+            "gpunode_certificate_expiry_timestamp_seconds",
+            "When the certificates of each config key expire.",
+            (({"key": key}, expiry) for key, expiry in self._node.certificate_expiries.items()),
         )
         yield from gpus.collect(state.gpus)
         yield from health.collect(state, inventory)

@@ -2,14 +2,22 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from typing import Protocol
 
 from prometheus_client import Metric
 
 from gpunode.metrics.families import family
 
 
+class Connections(Protocol):
+    refusals: Counter[str]
+
+    def __len__(self) -> int: ...
+
+
 class RequestCounts:
-    def __init__(self) -> None:
+    def __init__(self, connections: Connections) -> None:
+        self._connections = connections
         self._counts: Counter[tuple[str, int]] = Counter()
         self._seconds: defaultdict[str, float] = defaultdict(float)
 
@@ -19,6 +27,12 @@ class RequestCounts:
         self._seconds[route] += seconds
 
     def collect(self) -> Iterator[Metric]:
+        yield family("gpunode_http_connections", "Open now.", [({}, len(self._connections))])
+        yield family(
+            "gpunode_http_refusals_total",
+            "Connections and requests that were turned away, by the limit that they met.",
+            (({"limit": name}, count) for name, count in self._connections.refusals.items()),
+        )
         yield family(
             "gpunode_http_requests_total",
             "Requests answered.",

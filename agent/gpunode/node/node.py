@@ -14,6 +14,7 @@ from gpunode.conditions import Condition
 from gpunode.driver.manager import DriverManager
 from gpunode.gpus.inventory import Inventory
 from gpunode.gpus.models import Gpu, Room
+from gpunode.host import certificates
 from gpunode.host.files import read_attribute, write_if_changed
 from gpunode.host.pci import Place
 from gpunode.network.nics import Nics
@@ -44,6 +45,7 @@ class LocalNode:
     shares: Shares
     buffers: Buffers
     cdi: CdiSpecs
+    certificate_expiries: dict[str, float]
     url: str | None = None
     ready: bool = False
 
@@ -61,20 +63,28 @@ class LocalNode:
         self._config_conditions = conditions
         self.store.revision.advance()
 
-    def conditions(self) -> list[Condition]:
-        return [
+    def conditions(self, *, for_anyone: bool = False) -> list[Condition]:
+        # Their details may name jobs' paths and processes, or quote the config.
+        private = [
             *self._config_conditions,
-            *self.store.conditions(),
-            *self.inventory.conditions,
-            *self.driver.conditions,
             *self.shares.conditions(),
-            *self.cdi.conditions,
-            *self.nics.conditions,
             *self.volumes.conditions(),
             *self.buffers.conditions(),
         ]
+        if for_anyone:
+            codes = dict.fromkeys(condition.code for condition in private)
+            private = [Condition(code, "the detail needs credentials") for code in codes]
+        return [
+            *certificates.conditions(self.certificate_expiries),
+            *self.store.conditions(),
+            *self.inventory.conditions,
+            *self.driver.conditions,
+            *self.cdi.conditions,
+            *self.nics.conditions,
+            *private,
+        ]
 
-    def describe(self) -> Node:
+    def describe(self, *, for_anyone: bool = False) -> Node:
         can_resize = any(pool.can_grow or pool.can_shrink for pool in self.volumes.pools.all())
         return Node(
             id=self.id,
@@ -84,7 +94,7 @@ class LocalNode:
             ready=self.ready,
             url=self.url,
             capabilities=["RESIZE_VOLUME"] if can_resize and self.store.readable else [],
-            conditions=self.conditions(),
+            conditions=self.conditions(for_anyone=for_anyone),
             cordon=self.cordons.get(NODE),
             nics=self.nics.nics,
         )

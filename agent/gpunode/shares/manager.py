@@ -27,6 +27,7 @@ from gpunode.store.write import Write
 from gpunode.units import format_size
 
 CDI_KIND = "gpunode.io/share"
+MAX_SHARES = 4096
 
 
 class Shares:
@@ -45,7 +46,7 @@ class Shares:
         self._inventory = inventory
         self._driver = driver
         self._cordon_of = cordon_of
-        self._records = store.table("share", ShareRecord)
+        self._records = store.table("share", ShareRecord, limit=MAX_SHARES)
         self._generations = Generations(store, "share")
         self._ids = {record.token: record.id for record in self._records.values()}
         self._turns = TurnServer(

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from gpunode.conditions import Condition
-from gpunode.errors import Unavailable, explain
+from gpunode.errors import NoCapacity, Unavailable, explain
 from gpunode.host.tasks import to_the_end
 from gpunode.store import salvage
 from gpunode.store.database import LAST_START, Contents, Database, Key
@@ -27,8 +27,9 @@ _RETRY_SECONDS = 2
 class Table(Mapping[str, T]):
     """The committed records of one kind, by id. Only a transaction changes them."""
 
-    def __init__(self, kind: str, records: dict[str, T], watched: bool) -> None:
+    def __init__(self, kind: str, records: dict[str, T], watched: bool, limit: int | None) -> None:
         self.kind = kind
+        self.limit = limit
         self.watched = watched
         self._records = records
 
@@ -56,6 +57,11 @@ class Transaction:
         self.changes: list[tuple[Table[Any], str, object]] = []
 
     def put(self, table: Table[T], record_id: str, record: T) -> None:
+        if table.limit and len(table) >= table.limit and record_id not in table:
+            raise NoCapacity(
+                f"the node has {table.limit} {table.kind}s, the most that it takes; delete some",
+                limit=table.limit,
+            )
         if table.get(record_id) != record:
             self.changes.append((table, record_id, record))
 
@@ -85,7 +91,9 @@ class Store:
         self.revision = Revision(contents.earlier_starts if contents else 0)
         self.epochs = self.table("epoch", int, watched=False)
 
-    def table(self, kind: str, model: type[T], *, watched: bool = True) -> Table[T]:
+    def table(
+        self, kind: str, model: type[T], *, watched: bool = True, limit: int | None = None
+    ) -> Table[T]:
         """Called once for each kind. A change to a `watched` table moves the revision."""
         records: dict[str, T] = {}
         for key in [key for key in self._unclaimed_rows if key[0] == kind]:
@@ -93,7 +101,7 @@ class Store:
                 records[key[1]] = msgspec.json.decode(self._unclaimed_rows.pop(key), type=model)
             except msgspec.DecodeError as error:
                 self._set_read_fault(f"{kind} {key[1]} is damaged ({error})")
-        return Table(kind, records, watched)
+        return Table(kind, records, watched, limit)
 
     @property
     def readable(self) -> bool:

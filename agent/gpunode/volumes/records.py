@@ -9,11 +9,13 @@ from gpunode.store.generations import Generations
 from gpunode.store.store import Store, Transaction
 from gpunode.volumes.record import VolumeRecord
 
+MAX_VOLUMES = 10_000
+
 
 class Records:
     def __init__(self, store: Store) -> None:
         self.store = store
-        self._table = store.table("volume", VolumeRecord)
+        self._table = store.table("volume", VolumeRecord, limit=MAX_VOLUMES)
         self._generations = Generations(store, "volume")
 
     def values(self) -> Collection[VolumeRecord]:

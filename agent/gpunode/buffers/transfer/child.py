@@ -31,7 +31,7 @@ _COUNT_AFTER = 1.0  # a shorter transfer needs no progress bar
 def main(agent: int) -> None:
     _die_with(agent)
     order = msgspec.json.decode(sys.stdin.buffer.read(), type=Order)
-    tally = Tally(carry_on=order.direction == "out")
+    tally = Tally(carry_on=order.direction == "out", room=order.room)
     try:
         _take_lock(Path(order.lock))
         engine = Engine(order, tally)

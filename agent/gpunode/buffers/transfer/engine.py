@@ -71,6 +71,7 @@ class Engine:
         busy.wait()
 
     def _start(self, pair: Pair) -> None:
+        plan.require_lasting(pair.destination, self._order)
         with plan.named_source(pair.source, pair.type) as (source, found):
             if not stat.S_ISDIR(found.st_mode):
                 self._crew.submit_file(self._copy_file, plan.into_folder(pair))

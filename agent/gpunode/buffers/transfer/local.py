@@ -86,7 +86,7 @@ class Copier:
             position = 0
             for start, end in _extents(reader, size) if is_sparse else [(0, size)]:
                 if start > position:
-                    meter.advance(start - position)
+                    meter.pass_hole(start - position)
                 position = start
                 while position < end and (
                     moved := self._move(reader, writer, position, end, found)
@@ -99,7 +99,7 @@ class Copier:
                     raise Changed(source.path)
             if position < size:
                 os.ftruncate(writer, size)
-                meter.advance(size - position)
+                meter.pass_hole(size - position)
             if version(os.fstat(reader)) != version(found):
                 raise Changed(source.path)
             if self._stamps and size >= LARGE:

@@ -21,6 +21,7 @@ class Order(Struct, frozen=True, kw_only=True):
     copies: list[Copy]  # as `places.normalise` returns them
     env: dict[str, str]  # for `places.resolve`
     endpoints: dict[str, Endpoint]  # only those that this user may use
+    room: int | None = None  # bytes, where the buffer's pool does not enforce its size
     lock: str  # a file of the agent's; no two transfers hold it at once
 
 

@@ -71,6 +71,13 @@ def named_target(path: str) -> Iterator[Place]:
         yield Place(parent, name, path)
 
 
+def require_lasting(destination: str, order: Order) -> None:
+    """Results that were saved inside the job's own buffer would go with it."""
+    own = order.env.get(places.JOB) if order.direction == "out" else None
+    if own and Path(os.path.realpath(destination)).is_relative_to(os.path.realpath(own)):
+        raise Invalid(f"{destination} leads into the buffer itself, so nothing would be saved")
+
+
 def is_s3(path: str) -> bool:
     return path.startswith("s3://")
 

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from gpunode.buffers.models import Progress
 from gpunode.buffers.transfer.order import Failure
 from gpunode.errors import Error, Forbidden, Invalid, NoCapacity, NotFound, Unavailable, explain
+from gpunode.units import format_size
 
 _MAX_MISSING = 1000
 _KINDS: dict[int | None, type[Error]] = {
@@ -41,7 +42,8 @@ def trying_to(action: str) -> Iterator[None]:
 
 
 class Tally:
-    def __init__(self, *, carry_on: bool) -> None:
+    def __init__(self, *, carry_on: bool, room: int | None = None) -> None:
+        self._room = room
         self._carry_on = carry_on
         self._lock = threading.Lock()
         self._started = time.monotonic()
@@ -57,6 +59,11 @@ class Tally:
             self._copied += copied
             self._skipped += skipped
             self._files += files
+
+    def require_room(self) -> None:
+        if self._room is not None and self._copied > self._room:
+            size = format_size(self._room)
+            raise NoCapacity(f"the data does not fit in the buffer's {size}; ask for more capacity")
 
     def estimate(self, size: int, files: int) -> None:
         with self._lock:
@@ -129,13 +136,14 @@ class Meter:
     def __init__(self, tally: Tally) -> None:
         self._tally = tally
         self._steps: list[int] = []
+        self._holes = 0
 
     def __enter__(self) -> "Meter":
         return self
 
     def __exit__(self, failure: object, *_: object) -> None:
         if failure:
-            self._tally.add(copied=-sum(self._steps))
+            self._tally.add(copied=-sum(self._steps), skipped=-self._holes)
         else:
             self._tally.add(files=1)
 
@@ -143,3 +151,8 @@ class Meter:
         self._steps.append(size)
         self._tally.add(copied=size)
         self._tally.check()
+        self._tally.require_room()
+
+    def pass_hole(self, size: int) -> None:
+        self._holes += size
+        self._tally.add(skipped=size)

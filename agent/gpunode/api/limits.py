@@ -1,0 +1,12 @@
+"""What the API takes, at most. docs/security.md lists them with the store's own."""
+
+from gpunode.units import MIB
+
+BODY_BYTES = MIB
+NESTING = 16
+LIST_ITEMS = 10_000
+STRANGERS = 256  # connections that have shown no credentials
+CONNECTIONS = 1024  # of each credential
+WATCHES = 256  # of each credential
+IDLE_SECONDS = 300
+LOGGED_STRANGERS = 100  # refused writes a minute

@@ -1,0 +1,37 @@
+"""Reads the files by which the agent and its clients know each other."""
+
+import re
+import ssl
+from pathlib import Path
+
+from gpunode.errors import Invalid, explain
+
+_MIN_LENGTH = 16
+
+
+def read_tokens(path: Path) -> list[str]:
+    """One a line, so that they can overlap: the agent accepts all, and a client sends the first."""
+    try:
+        lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines()
+    except OSError as error:
+        raise Invalid(f"cannot read the token file {explain(error)}") from None
+    found = [token for line in lines if (token := line.strip())]
+    if not found or not all(re.fullmatch(rf"[!-~]{{{_MIN_LENGTH},}}", token) for token in found):
+        raise Invalid(
+            f"{path} must hold one token a line, of at least {_MIN_LENGTH} ASCII characters; "
+            "`openssl rand -hex 32` makes one"
+        )
+    return found
+
+
+def client_tls(
+    ca_file: Path | None, cert_file: Path | None, key_file: Path | None
+) -> ssl.SSLContext:
+    try:
+        context = ssl.create_default_context(cafile=ca_file)
+        if cert_file:
+            context.load_cert_chain(cert_file, key_file)
+    except OSError as error:
+        files = ", ".join(str(path) for path in (ca_file, cert_file, key_file) if path)
+        raise Invalid(f"cannot load {files} as PEM: {explain(error)}") from None
+    return context

@@ -1,0 +1,116 @@
+"""Slow, idle and unknown clients, against an agent that the master must still reach."""
+
+import http.client
+import json
+import os
+import resource
+import socket
+import subprocess
+from contextlib import ExitStack
+from urllib.parse import urlsplit
+
+import pytest
+
+from gpunode.api import limits
+from tests.support.agent import Agents
+from tests.support.waiting import until
+
+
+@pytest.fixture(scope="module")
+def node(tmp_path_factory):
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    with Agents(tmp_path_factory.mktemp("limits")) as made:
+        yield made.start("rtx4080", api={"request_timeout": 600}, buffers={"allow_root": True})
+
+
+@pytest.fixture
+def connect(node):
+    """Opens a connection and sends some text. In the end the agent must have let go of them all."""
+    address = urlsplit(node.url)
+    with ExitStack() as connections:
+
+        def send(text=""):
+            connection = socket.create_connection((address.hostname, address.port), timeout=20)
+            connections.enter_context(connection).sendall(text.encode())
+            return connection
+
+        yield send
+    until(lambda: node.metric("gpunode_http_connections")[0] <= 1)
+
+
+def get(node, path, role):
+    return f"GET {path} HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {node.token(role)}\r\n\r\n"
+
+
+def answer(connection):
+    with http.client.HTTPResponse(connection) as response:
+        response.begin()
+        body = json.loads(response.read())
+    return response.status, body.get("code"), body.get("limit")
+
+
+def test_strangers_displace_each_other_and_nobody_else(node, connect):
+    master = connect(get(node, "/healthz", "admin"))
+    assert answer(master)[0] == 200
+    strangers = [connect("GET /v1/gpus HT") for _ in range(limits.STRANGERS + 50)]
+    assert answer(strangers[0]) == (503, "unavailable", limits.STRANGERS)
+    master.sendall(get(node, "/v1/state", "admin").encode())
+    assert answer(master)[0] == 200
+    assert node.anonymous.get("/metrics").status == 200
+    assert node.admin.put("/v1/volumes/v", {"size": 1}).status == 201
+    assert node.metric("gpunode_http_refusals_total", limit="strangers")[0] >= 50
+
+
+def test_a_credentials_watches_and_connections_are_bounded_apart_from_the_others(node, connect):
+    watch = f"/v1/state?after={10**15}&wait=600"
+    for _ in range(limits.WATCHES):
+        watcher = connect(get(node, "/healthz", "reader"))
+        assert answer(watcher)[0] == 200
+        watcher.sendall(get(node, watch, "reader").encode())
+    short = watch.replace("600", "0")
+    until(lambda: node.reader.get(short).json.get("limit") == limits.WATCHES)
+    assert node.admin.get(short).status == 200
+
+    outcomes = [answer(connect(get(node, "/healthz", "reader"))) for _ in range(800)]
+    assert outcomes.count((200, None, None)) == limits.CONNECTIONS - limits.WATCHES
+    assert outcomes[-1] == (503, "unavailable", limits.CONNECTIONS)
+    assert node.admin.get("/v1/state").status == 200
+
+
+def test_a_request_that_comes_too_slowly_is_refused_but_an_idle_master_stays(node, connect):
+    node.reload(api={"request_timeout": 0.3})
+    master = connect(get(node, "/healthz", "admin"))
+    assert answer(master)[0] == 200
+    head = get(node, "/v1/volumes/slow", "admin").replace("GET", "PUT")[:-2]
+    slow = [connect(text) for text in ("", head, f"{head}Content-Length: 9\r\n\r\n{{")]
+    assert [answer(connection) for connection in slow] == [(408, "too_slow", 0.3)] * 3
+    master.sendall(b"GET /healthz HT")
+    assert answer(master) == (408, "too_slow", 0.3)
+    node.reload(api={"request_timeout": 600})
+
+
+def test_refused_writes_without_credentials_cannot_fill_the_log(node):
+    anonymous = node.anonymous
+    for _ in range(2 * limits.LOGGED_STRANGERS + 1):  # twice, as a new minute may begin
+        assert anonymous.delete("/v1/volumes/v").status == 401
+    node.admin.delete("/v1/volumes/v")
+    callers = [event["caller"] for event in node.events("write")]
+    assert (callers.count("anonymous") <= 2 * limits.LOGGED_STRANGERS, callers[-1]) == (
+        True,
+        "admin",
+    )
+
+
+def test_without_a_token_no_jobs_path_or_process_shows(node):
+    ids = {"uid": os.getuid(), "gid": os.getgid()}
+    job = ids | {"script": "#DW jobdw capacity=1M\nexport KEY=secret-of-the-job"}
+    path = node.admin.put("/v1/buffers/job?wait=20", job).json["status"]["path"]
+    with subprocess.Popen(["cat"], cwd=path, stdin=subprocess.PIPE):
+        node.admin.delete("/v1/buffers/job")
+        until(lambda: "(cat)" in node.conditions().get("buffer_stuck", ""))
+        shown = b"".join(
+            node.anonymous.get(p).content for p in ("/v1/node", "/v1/gpus", "/metrics")
+        )
+    assert (b"buffer_stuck" in shown, b"(cat)" in shown, b"/data" in shown) == (True, False, False)
+    assert "secret-of-the-job" not in node.log_file.read_text()
