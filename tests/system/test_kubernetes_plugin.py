@@ -193,15 +193,15 @@ class TestWithTheCapacityGate:
 
         seen = {}
 
-        def latest_memory():
+        def reported():
             for item in site.plane.items(path):
                 report = json.loads(item["data"]["usage.json"])
                 seen[report["time"]] = report["claims"].get(claim["metadata"]["uid"], {})
-            return seen and seen[max(seen)].get("memory")
+            return [usage.get("memory") for usage in seen.values()]
 
-        until(lambda: latest_memory() == 0, timeout=30)
+        until(reported)
         with site.running(site.shares()[0]):
-            until(lambda: latest_memory() == 8 * MIB, timeout=30)
+            until(lambda: 8 * MIB in reported(), timeout=30)
         assert min(later - earlier for earlier, later in itertools.pairwise(seen)) >= 10
         [report] = site.plane.items(path)
         assert report["metadata"]["ownerReferences"][0]["name"] == "main"

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from gpunode.client import ApiError, Client, Unreachable
 from gpunode.errors import Conflict, InUse, Invalid, NotFound, Unavailable
-from gpunode.kubernetes.api import CLAIM, POD, Cluster, KubeError, Object
+from gpunode.kubernetes.api import CLAIM, POD, Cluster, Object
 from gpunode.kubernetes.plugin import grants, offers
 from gpunode.kubernetes.plugin.grants import Grant
 from gpunode.kubernetes.plugin.sweeper import Sweeper
@@ -125,8 +125,7 @@ async def _persist(attempt: Callable[[], Awaitable[T]]) -> T:
     while True:
         try:
             return await attempt()
-        except (Unavailable, Unreachable) as error:
-            is_refusal = isinstance(error, KubeError) and error.status in (400, 401, 403)
-            if is_refusal or time.monotonic() >= deadline:
+        except (Unavailable, Unreachable):  # also a 403, which a starting API server gives
+            if time.monotonic() >= deadline:
                 raise
         await asyncio.sleep(_RETRY_SECONDS)
