@@ -27,11 +27,11 @@ run: setup ## Start the agent under ./.local, simulated if there is no NVIDIA dr
 test: setup ## Rules, and the real daemon on the simulator; needs no root
 	$(BIN)/pytest -q -n auto --dist loadfile $(ARGS)
 
-test-system: setup ## Real loop devices, Prometheus and systemd; needs root, installs Debian packages
+test-system: setup ## Real disks, podman, Slurm, Kubernetes, S3 and more; needs root, installs packages
 	tests/system/install-packages
-	$(BIN)/pytest -q tests/system $(ARGS)
+	$(BIN)/pytest -q -n 3 --dist loadfile --timeout 600 tests/system $(ARGS)
 
-test-vm: setup ## XFS quotas, ext4 growth, a reboot and a power cut under qemu; needs root
+test-vm: setup ## XFS quotas, a reboot, a power cut and a real kubelet under qemu; needs root
 	tests/vm/install-packages
 	$(BIN)/pytest -q --timeout 900 tests/vm $(ARGS)
 
@@ -41,6 +41,9 @@ test-gpu: setup ## Compare with nvidia-smi on a real GPU; needs no network after
 bench: setup ## Measure every figure in docs/benchmarks.md; needs root
 	tests/system/install-packages
 	$(BIN)/python -m tests.bench $(ARGS)
+
+soak: setup ## Ten minutes of mixed writes, faults and kills; as root, on loop devices too
+	$(BIN)/python -m tests.soak $(ARGS)
 
 lint: setup $(VENV)/.lint ## ruff, clang-format, strict mypy, import-linter, C warnings as errors
 	$(BIN)/ruff check
@@ -79,4 +82,4 @@ $(VENV)/.lint: $(VENV)/.test
 	$(BIN)/pip install -q -e '.[lint]'
 	@touch $@
 
-.PHONY: help run test test-system test-vm test-gpu bench lint wheel wheels install setup
+.PHONY: help run test test-system test-vm test-gpu bench soak lint wheel wheels install setup

@@ -31,7 +31,7 @@ from gpunode.volumes.manager import Volumes
 
 log = structlog.get_logger()
 
-_REPORT_PAUSE_SECONDS = 0.1
+_REPORT_PAUSE_SECONDS = 0.25
 
 
 class Daemon:

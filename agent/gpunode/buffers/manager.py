@@ -41,6 +41,7 @@ class Buffers:
         self._storage = Storage(layout, self._records, volumes)
         self._worker = Worker(config, layout, self._records, self._storage)
         self._estimates: tuple[int, dict[str, datetime]] = (0, {})  # with their revision
+        self._lost: set[str] = set()  # volumes whose buffers a broken store took with it
         self.recovered = asyncio.Event()
 
     def reconfigure(self, config: Config) -> None:
@@ -49,6 +50,7 @@ class Buffers:
 
     async def run(self) -> None:
         await self._volumes.recovered.wait()
+        self._lost = self._volumes.ids(JOB_VOLUME) - {r.volume_id for r in self._records.values()}
         for record in list(self._records.values()):
             with suppress(Error, OSError):  # its next step says why
                 await self._storage.link(record)
@@ -85,7 +87,7 @@ class Buffers:
             Condition(
                 "buffer_lost", f"volume {name} has no buffer; save what it holds, and delete it"
             )
-            for name in sorted(self._volumes.ids(JOB_VOLUME) - {r.volume_id for r in records})
+            for name in sorted(filter(self._volumes.exists, self._lost))
         ]
 
     async def put(

@@ -28,9 +28,9 @@ class S3Object(NamedTuple):
 
 def environment(layout: Layout, buffer_id: str, needs: Needs) -> dict[str, str]:
     """The job's variables. They follow from the id alone, so they are the same on every node."""
-    job = str(layout.buffers / buffer_id / "data")
+    job = f"{layout.buffers}/{buffer_id}/data"
     return ({JOB: job, PRIVATE: job} if needs.size else {}) | {
-        persistent_variable(name): str(layout.persistent_buffers / name / "data")
+        persistent_variable(name): f"{layout.persistent_buffers}/{name}/data"
         for name in needs.persistent
     }
 

@@ -12,6 +12,7 @@ from gpunode.errors import NoCapacity
 from gpunode.units import format_size
 from gpunode.volumes.manager import Volumes
 
+_COUNTED_TO_USERS = (JOB_VOLUME, PERSISTENT_VOLUME)
 _ESTIMATED = 128  # the cost grows with the square, and guesses that far back are worth little
 
 
@@ -47,14 +48,15 @@ class Room:
             **{pool.name: pool.capacity for pool in pools},
             **{r.spec.uid: most for r in pending if (most := policy.limit(r.user, config))},
         }
-        held: Counter[Account] = Counter()
+        held: Counter[Account] = Counter({p.name: p.capacity - (p.free or 0) for p in pools})
         lasting: Counter[Account] = Counter()  # what no job's end gives back
-        for volume_id, pool, uid, size in self._volumes.reservations():
-            is_counted = volume_id.startswith((JOB_VOLUME, PERSISTENT_VOLUME))
-            amounts: Amounts = {pool: size, uid: size * is_counted}
-            held.update(amounts)
-            if not volume_id.startswith(JOB_VOLUME):
-                lasting.update(amounts)
+        for volume in self._volumes.records():
+            is_lasting = not volume.id.startswith(JOB_VOLUME)
+            if is_lasting:
+                lasting[self._volumes.pools.name_of(volume)] += volume.reserved
+            if volume.spec.uid in self._capacity and volume.id.startswith(_COUNTED_TO_USERS):
+                held[volume.spec.uid] += volume.reserved
+                lasting[volume.spec.uid] += volume.reserved * is_lasting
         for record in self._records:
             if record.phase == "staging-in":  # admitted, with volumes that are not made yet
                 held.update(self._wants(record))

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import uuid
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -85,12 +86,8 @@ class Volumes:
     def ids(self, prefix: str) -> set[str]:
         return {record.id for record in self._records.values() if record.id.startswith(prefix)}
 
-    def reservations(self) -> list[tuple[str, str, int, int]]:
-        """Each volume's id, pool, owner and size."""
-        return [
-            (record.id, self.pools.name_of(record), record.spec.uid, record.reserved)
-            for record in self._records.values()
-        ]
+    def records(self) -> Collection[VolumeRecord]:
+        return self._records.values()
 
     def require_can_give(self, uid: int, gid: int) -> None:
         rules.require_can_give(uid, gid, self._agent)

@@ -1,6 +1,7 @@
 """The pools: what each can really do and hold, and how much of it is given out."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -48,6 +49,7 @@ class Pools:
         self._mount_points = self._store.table("pool", str, watched=False)
         self._probes: dict[Path, asyncio.Task[Site]] = {}
         self._states: dict[str, _State] = {}
+        self._sums: tuple[int, Counter[str]] = (0, Counter())
 
     async def probe(self, pools: Mapping[str, tuple[PoolConfig, Path]]) -> None:
         before = list(self._records.values())
@@ -227,7 +229,13 @@ class Pools:
         )
 
     def _reserved(self, state: _State) -> int:
-        return sum(r.reserved for r in self._records.values() if r.pool_path == state.path)
+        """Summed once for each revision, since every answer and condition asks for it."""
+        if self._sums[0] != self._store.revision.value:
+            sums: Counter[str] = Counter()
+            for record in self._records.values():
+                sums[record.pool_path] += record.reserved
+            self._sums = self._store.revision.value, sums
+        return self._sums[1][state.path]
 
 
 def _on_same_disk(

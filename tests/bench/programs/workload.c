@@ -1,9 +1,9 @@
-/* A CUDA program for the benchmarks, linked against libcuda. It prints one figure and ends.
+/* A CUDA program that measures itself. What it prints depends on its arguments:
  *
- *   run MICROSECONDS SYNC_EVERY START END   its fraction of the GPU between two CLOCK_MONOTONIC
- * times bursts COUNT                            each 1 ms burst's delay, in milliseconds launches
- * nanoseconds for each empty launch allocations LIVE                        nanoseconds for each
- * allocation and free
+ *   run MICROSECONDS SYNC_EVERY START END: its fraction of the GPU between two monotonic times
+ *   bursts COUNT: each 1 ms burst's delay, in milliseconds
+ *   launches, or followed: nanoseconds for each empty launch
+ *   allocations LIVE: nanoseconds for each allocation and free
  */
 #include <stdio.h>
 #include <stdlib.h>
@@ -17,6 +17,8 @@ int cuLaunchKernel(void *, unsigned, unsigned, unsigned, unsigned, unsigned, uns
                    void *, void **, void **);
 int cuCtxSynchronize(void), cuMemAlloc_v2(unsigned long long *, size_t);
 int cuMemFree_v2(unsigned long long);
+int cuEventCreate(void **, unsigned), cuEventRecord(void *, void *);
+int cuStreamIsCapturing(void *, int *), cuStreamGetCtx(void *, void **);
 unsigned long long simBusyNanoseconds(void);
 
 static void *kernel;
@@ -80,6 +82,23 @@ static void launches(void)
     printf("%f\n", (seconds(CLOCK_THREAD_CPUTIME_ID) - start) * 1e9 / COUNT);
 }
 
+/* What the limiter asks of the driver around each launch, asked directly. */
+static void followed_launches(void)
+{
+    enum { COUNT = 2000000, DISABLE_TIMING = 2 };
+    void *event, *context;
+    int is_capturing;
+    check(cuEventCreate(&event, DISABLE_TIMING));
+    double start = seconds(CLOCK_THREAD_CPUTIME_ID);
+    for (int i = 0; i < COUNT; i++) {
+        check(cuStreamIsCapturing(NULL, &is_capturing));
+        check(cuStreamGetCtx(NULL, &context));
+        launch(0);
+        check(cuEventRecord(event, NULL));
+    }
+    printf("%f\n", (seconds(CLOCK_THREAD_CPUTIME_ID) - start) * 1e9 / COUNT);
+}
+
 static void allocations(int live)
 {
     enum { COUNT = 1000000 };
@@ -108,6 +127,8 @@ int main(int count, char **words)
         bursts(atoi(words[2]));
     else if (count == 3 && strcmp(words[1], "allocations") == 0)
         allocations(atoi(words[2]));
+    else if (count == 2 && strcmp(words[1], "followed") == 0)
+        followed_launches();
     else
         launches();
     return 0;

@@ -95,11 +95,12 @@ def _bursts(card):
 
 def _call_costs(card):
     with card.shares({"request": 0.5}) as (limited,):
-        runs = [(card.plain, "launches"), (limited, "launches")]
+        runs = [(card.plain, "launches"), (card.plain, "followed"), (limited, "launches")]
         runs += [(limited, "allocations", 10), (limited, "allocations", 10_000)]
         rounds = [[_numbers(card.start(*run))[0] for run in runs] for _ in range(5)]
-    plain, hooked, few, many = map(median, zip(*rounds, strict=True))
+    plain, followed, hooked, few, many = map(median, zip(*rounds, strict=True))
     yield Figure("A launch", hooked, "ns", peer=("without the limiter", plain), at_most=plain + 100)
+    yield Figure("With no limiter, but the three driver calls that it makes", followed, "ns")
     yield Figure(
         "Alloc and free with 10,000 live", many, "ns", peer=("with 10", few), at_most=1.2 * few
     )

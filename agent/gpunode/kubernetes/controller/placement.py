@@ -48,7 +48,7 @@ class _Cards:
     def memory(self, share: Share) -> int | None:
         """The default is the request's part of the smallest card, since it may land on any."""
         if share.memory or self._smallest is None:
-            return share.memory
+            return share.memory and max(share.memory, MIB)
         return max(self._smallest * share.request // WHOLE // MIB, 1) * MIB
 
     def allowed(self, share: Share) -> frozenset[str]:

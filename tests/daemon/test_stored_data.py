@@ -1,0 +1,100 @@
+"""What each format version wrote must open whole. The files in stored/ never change.
+
+In them, ROOT and UUID-N stand for the agent's root and its cards.
+"""
+
+import json
+import re
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from gpunode.sim.machine import load_profile
+from gpunode.store.database import MIGRATIONS
+from gpunode.store.store import Store
+from gpunode.units import GIB
+from tests.support.agent import gpunode
+from tests.support.contract import idle_daemon
+
+STORED = Path(__file__).with_name("stored")
+VERSIONS = [f"v{number + 1}" for number in range(len(MIGRATIONS))]
+
+
+@pytest.fixture(params=VERSIONS)
+def node(request, agents):
+    """Not started yet."""
+    node, folder = agents.make(), STORED / request.param
+    node.sim.install(profile := load_profile(node.profile))
+
+    def read(path):
+        text = path.read_text().replace("ROOT", str(node.root))
+        return re.sub(r"UUID-(\d)", lambda match: node.sim.uuid(profile.gpus[int(match[1])]), text)
+
+    with closing(sqlite3.connect(node.layout.store)) as store:
+        store.executescript(read(folder / "store.sql"))
+    node.layout.info_file.write_text(read(folder / node.layout.info_file.name).strip())
+    for label in folder.glob("*.label"):
+        (data := node.layout.default_pool / label.stem / "data").mkdir(parents=True)
+        (data.parent / "label.json").write_text(read(label))
+        (data / "kept").write_text(label.stem)
+    (node.layout.default_pool / ".gpunode-pool").touch()
+    return node
+
+
+def volumes(node):
+    found = node.read("/v1/volumes")["items"]
+    assert all(Path(v["status"]["path"], "kept").read_text() == v["id"] for v in found)
+    return {
+        v["id"][:11]: (v["status"]["phase"], v["spec"]["size"], v["status"]["claims"])
+        for v in found
+    }
+
+
+VOLUMES = {
+    "buffer.job7": ("ready", GIB, ["buffers"]),
+    "persistent.": ("ready", GIB, ["buffers"]),
+    "scratch": ("ready", 2 * GIB, ["job7"]),
+}
+
+
+def test_the_newest_store_has_every_kind_of_record():
+    with (
+        mock.patch.object(Store, "table", autospec=True, side_effect=Store.table) as table,
+        idle_daemon(),
+    ):
+        kinds = {call.args[1] for call in table.call_args_list}
+    dump = (STORED / VERSIONS[-1] / "store.sql").read_text()
+    assert set(re.findall(r"""INSERT INTO "records" VALUES\('([\w-]+)'""", dump)) == kinds
+
+
+def test_every_record_opens_whole(node):
+    info = json.loads(node.layout.info_file.read_text())
+    state = node.start().read("/v1/state")
+    assert (node.conditions(), volumes(node)) == ({}, VOLUMES)
+    assert state["store_id"] == "d68bfd11-b797-41b7-b3f7-06f6828d5c73"
+    assert (info["GPUIDs"], node.events("info file written")) == (
+        [g["uuid"] for g in state["gpus"]],
+        [],
+    )
+    assert state["gpus"][1]["cordon"]["reason"] == "a fan rattles"
+    assert node.health(3) == ("failed", "reset", ["xid_48"])
+
+    (share,) = state["shares"]
+    assert (share["spec"]["limit"], share["spec"]["exclusion"]) == (0.6, "c")
+    assert state["gpus"][0]["free"]["request"] == 0.7
+    running, waiting = state["buffers"]
+    assert (running["status"]["phase"], waiting["status"]["phase"]) == ("running", "pending")
+    assert running["spec"]["stage_out"][0]["destination"] == "/shared/out"
+    assert Path(running["status"]["env"]["DW_PERSISTENT_STRIPED_sets"], "kept").exists()
+
+    assert node.admin.put("/v1/volumes/gone", {"size": 1}, Gpunode_Epoch=6).status == 409
+    assert node.admin.put("/v1/volumes/gone", {"size": 1}, Gpunode_Epoch=7).json["generation"] == 3
+
+
+def test_the_labels_alone_bring_the_volumes_back(node):
+    node.layout.store.write_bytes(b"junk" * 2000)
+    assert gpunode("repair", "--root", node.root, "--config", node.config_file).returncode == 0
+    assert volumes(node.start()) == VOLUMES
