@@ -2,7 +2,9 @@ import os
 import re
 import signal
 import socket
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from fnmatch import fnmatch
 from urllib.parse import urlsplit
 
 import jsonschema
@@ -15,7 +17,7 @@ from tests.support.http import Http
 from tests.support.waiting import until
 
 OPEN_TO_LOOPBACK = re.compile(
-    r"/(healthz|readyz|metrics|openapi.json|v1/(node|driver|topology|gpus(/\{uuid\})?))"
+    r"/(|static/.+|healthz|readyz|metrics|openapi.json|v1/(node|driver|topology|gpus(/\{uuid\})?))"
 )
 
 
@@ -33,14 +35,9 @@ def operations(agent, document):
     agent.socket.put(
         "/v1/buffers/known?wait=20", {"uid": os.getuid(), "gid": os.getgid(), "size": 1}
     )
-    uuid = agent.gpus()[0]["uuid"]
+    names = defaultdict(lambda: "known", uuid=agent.gpus()[0]["uuid"], file="main.js")
     return [
-        (
-            method.upper(),
-            template,
-            re.sub(r"{\w+}", "known", template.replace("{uuid}", uuid)),
-            spec,
-        )
+        (method.upper(), template, template.format_map(names), spec)
         for template, methods in document["paths"].items()
         for method, spec in methods.items()
     ]
@@ -64,7 +61,8 @@ def test_every_answer_to_a_get_matches_its_schema(agent, document, operations):
         if method == "GET":
             ((media_type, content),) = spec["responses"]["200"]["content"].items()
             answer = agent.socket.get(path)
-            assert (answer.status, answer.headers.get_content_type()) == (200, media_type)
+            assert answer.status == 200
+            assert fnmatch(answer.headers.get_content_type(), media_type)
             if "schema" in content:
                 schema = content["schema"] | {"components": document["components"]}
                 jsonschema.validate(answer.json, schema)

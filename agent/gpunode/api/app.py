@@ -15,6 +15,7 @@ from gpunode.api import (
     gpus,
     node,
     openapi,
+    page,
     parsing,
     problems,
     shares,
@@ -46,6 +47,7 @@ class Api:
             shares.routes,
             volumes.routes,
             buffers.routes,
+            page.routes,
         )
         self._routes.add("GET", "/metrics", Access.PUBLIC, {200: "text/plain"})(self.get_metrics)
         self._routes.add("GET", "/openapi.json", Access.PUBLIC, {200: "application/json"})(

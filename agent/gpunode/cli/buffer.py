@@ -154,7 +154,7 @@ async def delete(
 
 def print_buffers(found: Sequence[Buffer]) -> None:
     rows = (
-        [b.id, b.spec.uid, output.state(b.status.phase), output.size(b.spec.size), _news(b)]
+        [b.id, b.spec.uid, output.state(b.status.phase), output.size(b.spec.size), news_of(b)]
         for b in found
     )
     output.print_table(["buffer", "uid", "phase", "size", "detail"], rows, "No buffers.")
@@ -166,7 +166,7 @@ def _print_buffer(buffer: Buffer, as_json: bool, dry_run: bool = False) -> None:
         return
     status = buffer.status
     phase = f"dry run: it would be {status.phase}" if dry_run else output.state(status.phase)
-    facts = {"Buffer": buffer.id, "Phase": phase, "Detail": _news(buffer)}
+    facts = {"Buffer": buffer.id, "Phase": phase, "Detail": news_of(buffer)}
     owner = f"{buffer.spec.uid}:{buffer.spec.gid}"
     output.print_facts({**facts, "Owner": owner, **_describe(buffer.spec), **status.env})
 
@@ -187,7 +187,7 @@ def _describe(wanted: Needs) -> dict[str, object]:
     return {name: fact for name, fact in facts.items() if fact}
 
 
-def _news(buffer: Buffer) -> str | None:
+def news_of(buffer: Buffer) -> str | None:
     status = buffer.status
     if status.error:
         return f"{status.error.step}: {status.error.detail}"
@@ -212,7 +212,9 @@ async def _follow(client: Client, buffer: Buffer) -> Buffer:
             if draw.is_shown:
                 buffer = await client.buffer(buffer.id)
                 done = buffer.status.progress or Progress()
-                draw(f"{buffer.status.phase}: {_news(buffer) or ''}", done.bytes, done.total_bytes)
+                draw(
+                    f"{buffer.status.phase}: {news_of(buffer) or ''}", done.bytes, done.total_bytes
+                )
     if (ended := settled.result()) is None:
         raise ApiError("not_found", f"buffer {buffer.id} was deleted meanwhile")
     if error := ended.status.error:

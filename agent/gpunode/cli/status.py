@@ -1,17 +1,32 @@
 """`gpunode status`."""
 
+from typing import Annotated
+
+import typer
+
 from gpunode.cli import output
 from gpunode.cli.buffer import print_buffers
 from gpunode.cli.connection import with_client
 from gpunode.cli.gpus import print_gpus
 from gpunode.cli.share import print_shares
 from gpunode.cli.volume import print_pools, print_volumes
+from gpunode.cli.watch import watch
 from gpunode.client import Client
+from gpunode.errors import Invalid
 
 
 @with_client
-async def status(client: Client, as_json: output.AsJson = False) -> None:
+async def status(
+    client: Client,
+    live: Annotated[bool, typer.Option("--watch", help="Keep it live, until Ctrl-C.")] = False,
+    as_json: output.AsJson = False,
+) -> None:
     """Show the whole node."""
+    if live:
+        if as_json or not output.console.is_terminal or output.console.is_dumb_terminal:
+            raise Invalid("--watch draws on a terminal; in a script, use --json without it")
+        await watch(client)
+        return
     state = await client.state()
     if as_json:
         output.print_json(state)

@@ -1,0 +1,106 @@
+// The tables of shares, buffers, volumes and pools. What needs a look comes first.
+
+import { meter } from "./charts.js";
+import { h, section, table } from "./dom.js";
+import { UNKNOWN, badge, fraction, gpuNames, moment, percent, ratio, size, toneOf } from "./words.js";
+
+const ROWS = 10;
+const NEARLY_FULL = 0.9;
+
+/** The ids of the sections that show every row. */
+export const expanded = new Set();
+
+export function shareSection({ shares, gpus }) {
+  const names = gpuNames(gpus);
+  return records("shares", "Shares", shares, {
+    Share: (share) => share.id,
+    Phase: phase,
+    GPU: ({ status }) => status.gpus.map((uuid) => names.get(uuid) ?? "gone").join(", "),
+    Time: ({ spec }) => `${fraction(spec.request)} to ${fraction(spec.limit)}`,
+    Uses: ({ status }) => percent(status.usage.gpu),
+    Memory: ({ spec, status }) => `${size(status.usage.memory)} of ${size(spec.memory)}`,
+    Limits: ({ status }) => status.enforcement.time ?? UNKNOWN,
+  });
+}
+
+export function bufferSection({ buffers }) {
+  return records("buffers", "Buffers", buffers, {
+    Buffer: (buffer) => buffer.id,
+    Phase: phase,
+    UID: ({ spec }) => spec.uid,
+    Staging: staging,
+  });
+}
+
+export function volumeSection({ volumes }) {
+  return records("volumes", "Volumes", volumes, {
+    Volume: (volume) => volume.id,
+    Phase: (volume) => [phase(volume), isNearlyFull(volume) && badge("nearly full", "warning")],
+    Pool: ({ spec }) => spec.pool,
+    Used: ({ spec, status }) => [usage(status.used, status.size ?? spec.size), failure(status)],
+    Claims: ({ status }) => h("span", { title: status.claims.join(", ") }, status.claims.length),
+  });
+}
+
+export function poolSection({ pools }) {
+  const columns = {
+    Pool: (pool) => h("span", { title: pool.path }, pool.name),
+    Kind: (pool) => pool.kind,
+    Granted: ({ capacity, free }) => usage(free == null ? null : capacity - free, capacity),
+    Sizes: (pool) => (pool.enforced ? "enforced" : "counted"),
+  };
+  const content = pools.length ? table(columns, pools) : h("p.empty", "None.");
+  return section("pools", "Pools", "", content);
+}
+
+function records(id, title, found, columns) {
+  if (found === null) {
+    return section(id, title, "", h("p.empty", "Unknown: the agent cannot read its store."));
+  }
+  if (!found.length) return section(id, title, "", h("p.empty", "None."));
+  const isExpanded = expanded.has(id);
+  const sorted = found.toSorted((one, other) => urgency(other) - urgency(one));
+  const offer = isExpanded ? `Show only ${ROWS}` : `Show all ${found.length}`;
+  return section(
+    id,
+    title,
+    found.length,
+    table(columns, isExpanded ? sorted : sorted.slice(0, ROWS)),
+    found.length > ROWS && h("button.more", { "data-expands": id }, offer),
+  );
+}
+
+function urgency(record) {
+  const { error, phase } = record.status;
+  if (error || phase === "failed") return 3;
+  if (phase.startsWith("staging") || isNearlyFull(record)) return 2;
+  return toneOf(phase) === "good" ? 0 : 1;
+}
+
+function isNearlyFull({ status }) {
+  return ratio(status.used, status.size) >= NEARLY_FULL;
+}
+
+function phase({ status }) {
+  return badge(status.phase);
+}
+
+function usage(used, total) {
+  return meter(ratio(used, total), `${size(used)} of ${size(total)}`);
+}
+
+function failure({ error }) {
+  return error && h("div.error", `${error.step}: ${error.detail}`);
+}
+
+function staging({ status }) {
+  const { phase, progress, estimated_start: start } = status;
+  if (status.error) return failure(status);
+  if (phase === "pending") return `waits for room${start ? ` until about ${moment(start)}` : ""}`;
+  if (!phase.startsWith("staging")) {
+    return progress ? `copied ${size(progress.bytes)} in ${progress.files} files` : "no transfer";
+  }
+  if (!progress) return "waits for its turn";
+  const { bytes, total_bytes: total, rate } = progress;
+  return meter(ratio(bytes, total), `${size(bytes)} of ${size(total)}, ${size(rate)}/s`);
+}

@@ -1,0 +1,235 @@
+"""`gpunode status --watch`: the status page's view, on one screen of a terminal."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rich.console import Console, ConsoleOptions, RenderResult
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from gpunode.cli import output
+from gpunode.cli.buffer import news_of
+from gpunode.cli.charts import CELL_SECONDS, Readings, meter, ratio, stack
+from gpunode.client import Client
+from gpunode.models import Buffer, Gpu, Pool, Share, State, Telemetry, Volume
+from gpunode.units import GIB
+
+_REFRESH_SECONDS = 1  # telemetry does not move the revision
+_REDRAW_SECONDS = 0.5
+_STALE_SECONDS = 4
+_FIGURES_WIDTH = 54  # of a GPU's row, without its three charts
+_NEARLY_FULL = 0.9
+
+Row = Sequence[object]
+
+
+@dataclass
+class Listing:
+    columns: Sequence[str]
+    rows: Sequence[Row]
+
+
+async def watch(client: Client) -> None:
+    """Runs until it is interrupted. Only the first call must reach the agent."""
+    screen = Screen(await client.state())
+
+    async def follow() -> None:
+        async for state in client.watch(refresh=_REFRESH_SECONDS):
+            screen.update(state)
+            await asyncio.sleep(_REDRAW_SECONDS)  # however busy the node is
+
+    following = asyncio.create_task(follow())
+    try:
+        with Live(screen, console=output.console, screen=True, auto_refresh=False) as live:
+            while not following.done():
+                live.refresh()
+                await asyncio.wait([following], timeout=_REDRAW_SECONDS)
+        following.result()
+    finally:
+        following.cancel()
+
+
+class Screen:
+    def __init__(self, state: State) -> None:
+        self._readings = Readings()
+        self.update(state)
+
+    def update(self, state: State) -> None:
+        self._state, self._received_at = state, time.time()
+        self._readings.add(self._received_at, state.gpus)
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        state = self._state
+        width = min(max((options.max_width - _FIGURES_WIDTH) // 3, 4), 36)
+        gpus = self._gpus(width)
+        yield self._headline()
+        yield _table(gpus, len(gpus.rows)) if gpus.rows else Text("No GPU is known.")
+        listings = [listing for listing in _listings(state) if listing.rows]
+        lines = (options.height or console.height) - len(gpus.rows) - 2
+        gap = 1 if lines >= 5 * len(listings) else 0
+        rows = _share_out(lines - (1 + gap) * len(listings), [len(one.rows) for one in listings])
+        for listing, count in zip(listings, rows, strict=True):
+            yield from [Text()] * gap
+            yield _table(listing, count)
+
+    def _headline(self) -> Text:
+        node, age = self._state.node, time.time() - self._received_at
+        if age > _STALE_SECONDS:
+            pulse = Text(f" STALE: no answer from the agent for {age:.0f} s ", "bold reverse red")
+        else:
+            pulse = Text("live", "green") if node.ready else Text("starting", "yellow")
+        words = [pulse, output.text(node.hostname), Text(f"gpunode {node.version}", "dim")]
+        if node.simulated:
+            words.insert(1, Text("SIMULATED", "bold magenta"))
+        return Text("  ", no_wrap=True, overflow="ellipsis").join(words)
+
+    def _gpus(self, width: int) -> Listing:
+        rows: list[Row] = []
+        for gpu in self._state.gpus:
+            now = gpu.telemetry or Telemetry()
+            load, memory = self._readings.sparklines(gpu.uuid, time.time(), width)
+            rows.append(
+                [
+                    gpu.index,
+                    output.state(gpu.health.state),
+                    load + f" {_percent(now.utilization):>4}",
+                    memory + f" {_gibibytes(now.memory_used, gpu.memory)}",
+                    None if now.temperature is None else f"{now.temperature} C",
+                    None if now.power is None else f"{now.power:.0f} W",
+                    self._share_bar(gpu.uuid, width) if not gpu.mig_devices else "split",
+                ]
+            )
+            for device in gpu.mig_devices:
+                used = _gibibytes(device.memory_used, device.memory).rjust(width + 6)
+                bar = self._share_bar(device.uuid, width)
+                rows.append([f"{gpu.index}:{device.index}", device.profile, "", used, "", "", bar])
+        span = f"load, {width * CELL_SECONDS} s"
+        return Listing(["gpu", "health", span, "memory, GiB", "temp", "power", "shares"], rows)
+
+    def _share_bar(self, uuid: str, width: int) -> Text | None:
+        if self._state.shares is None:
+            return None
+        requests = [share.spec.request for share in self._state.shares if uuid in share.status.gpus]
+        return stack(requests, width) + f" {_percent(sum(requests)):>4}"
+
+
+def _listings(state: State) -> list[Listing]:
+    names = {gpu.uuid: str(gpu.index) for gpu in state.gpus}
+    names |= {d.uuid: f"{gpu.index}:{d.index}" for gpu in state.gpus for d in gpu.mig_devices}
+    buffers, shares, volumes = state.buffers or [], state.shares or [], state.volumes or []
+    return [
+        Listing(["on", "trouble", "advice", "detail"], _troubles(state)),
+        Listing(["buffer", "phase", "staging"], [_buffer(b) for b in sorted(buffers, key=_calm)]),
+        Listing(
+            ["share", "phase", "gpu", "time", "uses", "memory"],
+            [_share(share, names) for share in sorted(shares, key=_calm)],
+        ),
+        Listing(["volume", "phase", "used"], [_volume(v) for v in sorted(volumes, key=_calm)]),
+        Listing(["pool", "kind", "granted"], [_pool(pool) for pool in state.pools]),
+    ]
+
+
+def _troubles(state: State) -> list[Row]:
+    rows: list[Row] = []
+    if None in (state.shares, state.volumes, state.buffers):
+        rows.append(["node", _code("unknown"), None, "the shares, volumes and buffers"])
+    if state.node.cordon:
+        rows.append(["node", _code("cordoned"), None, output.cordon(state.node.cordon)])
+    rows += [["node", _code(found.code), None, found.detail] for found in state.node.conditions]
+    for gpu in sorted(state.gpus, key=lambda gpu: gpu.health.state != "failed"):
+        rows += _troubles_of(gpu)
+    return rows
+
+
+def _troubles_of(gpu: Gpu) -> list[Row]:
+    name = f"GPU {gpu.index}"
+    rows: list[Row] = [[name, _code(r.code), r.advice, r.evidence] for r in gpu.health.reasons]
+    if gpu.cordon:
+        rows.append([name, _code("cordoned"), None, output.cordon(gpu.cordon)])
+    return rows
+
+
+def _buffer(buffer: Buffer) -> Row:
+    status, news = buffer.status, output.text(news_of(buffer))
+    if status.progress and status.phase.startswith("staging"):
+        done = ratio(status.progress.bytes, status.progress.total_bytes)
+        news = meter(done) + f" {_percent(done)}, " + news
+    return [buffer.id, output.state(status.phase), news]
+
+
+def _share(share: Share, names: dict[str, str]) -> Row:
+    spec, status = share.spec, share.status
+    return [
+        share.id,
+        output.state(status.phase),
+        ",".join(names.get(uuid, "gone") for uuid in status.gpus),
+        f"{spec.request * 100:g}% to {spec.limit * 100:g}%",
+        _percent(status.usage.gpu),
+        f"{output.size(status.usage.memory)} / {output.size(spec.memory)}",
+    ]
+
+
+def _volume(volume: Volume) -> Row:
+    status = volume.status
+    used = _usage(status.used, status.size or volume.spec.size)
+    error = output.text(f", {status.error.step}: {status.error.detail}" if status.error else "")
+    return [volume.id, output.state(status.phase), used + error]
+
+
+def _pool(pool: Pool) -> Row:
+    granted = None if pool.free is None else pool.capacity - pool.free
+    return [pool.name, pool.kind, _usage(granted, pool.capacity)]
+
+
+def _calm(record: Buffer | Share | Volume) -> tuple[bool, bool]:
+    """Sorts first what has failed, and then what is under way or nearly full."""
+    phase = record.status.phase
+    full = ratio(record.status.used, record.status.size) if isinstance(record, Volume) else None
+    is_active = phase.startswith("staging") or (full or 0) >= _NEARLY_FULL
+    return phase != "failed", not is_active
+
+
+def _share_out(lines: int, wishes: Sequence[int]) -> list[int]:
+    """Line by line and in turn, so that a thousand volumes push nothing else off the screen."""
+    turns = [n for turn in range(max(lines, 1)) for n, wish in enumerate(wishes) if wish > turn]
+    granted = Counter(turns[: max(lines, len(wishes))])
+    return [granted[n] for n in range(len(wishes))]
+
+
+def _table(listing: Listing, count: int) -> Table:
+    """Each row keeps to one line, and the last column gives way first."""
+    first, *middle, last = listing.columns
+    if count < len(listing.rows):
+        last += f" ({count} of {len(listing.rows)} rows)"
+    table = Table(box=None, pad_edge=False, header_style="bold", expand=True)
+    for column in (first, *middle):
+        table.add_column(_heading(column), no_wrap=True, max_width=44 if column != first else 28)
+    table.add_column(_heading(last), no_wrap=True, ratio=1)
+    for row in listing.rows[:count]:
+        table.add_row(*map(output.text, row))
+    return table
+
+
+def _heading(column: str) -> str:
+    name, space, unit = column.partition(" ")
+    return name.upper() + space + unit
+
+
+def _code(code: str) -> Text:
+    return Text(output.text(code).plain, "yellow")
+
+
+def _usage(used: int | None, total: int) -> Text:
+    return meter(ratio(used, total)) + f" {output.size(used)} / {output.size(total)}"
+
+
+def _percent(value: float | None) -> str:
+    return output.UNKNOWN if value is None else f"{value:.0%}"
+
+
+def _gibibytes(*sizes: int | None) -> str:
+    return "/".join(output.UNKNOWN if n is None else f"{n / GIB:.0f}" for n in sizes).rjust(5)
