@@ -1,7 +1,13 @@
 import json
+import os
+import subprocess
+from importlib.metadata import version
+from pathlib import Path
+
+import pytest
 
 from gpunode.units import GIB
-from tests.support.agent import gpunode
+from tests.support.agent import GPUNODE, gpunode
 
 
 def test_status_gpus_and_driver_say_that_they_are_simulated(agent):
@@ -48,3 +54,26 @@ def test_no_agent_is_one_line_with_the_fix(tmp_path):
     (line,) = result.stderr.splitlines()
     assert result.returncode == 1
     assert "start the agent" in line
+
+
+def test_the_version_is_the_packages():
+    assert gpunode("--version").stdout.split()[-1] == version("gpunode")
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [
+        ("vol", "volume"),
+        ("volume gr", "grow"),
+        ("run --sim", "--simulate"),
+        ("kubernetes pl", "plugin"),
+    ],
+)
+def test_bash_completes_commands_and_flags(typed, offered):
+    script = f"""
+        eval "$(gpunode --show-completion)"
+        COMP_WORDS=(gpunode {typed}) COMP_CWORD={len(typed.split())}
+        $(complete -p gpunode | grep -o '_gpunode\\w*') gpunode && echo "${{COMPREPLY[@]}}"
+    """
+    env = {"PATH": f"{Path(GPUNODE).parent}:{os.defpath}"}
+    assert subprocess.check_output(["bash", "-c", script], env=env, text=True).split() == [offered]

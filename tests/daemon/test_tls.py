@@ -6,35 +6,11 @@ from contextlib import closing
 from datetime import UTC, datetime, timedelta
 
 import pytest
-import trustme
 
 from tests.support.agent import gpunode
+from tests.support.authority import Authority
 from tests.support.http import Http
 from tests.support.waiting import until
-
-
-class Authority:
-    def __init__(self, folder):
-        self.ca, self.folder = trustme.CA(), folder
-        folder.mkdir()
-        self.ca.cert_pem.write_to_path(folder / "ca.pem")
-
-    def issue(self, name, **validity):
-        path = self.folder / f"{name}.pem"
-        self.ca.issue_cert(
-            name, common_name=name, **validity
-        ).private_key_and_cert_chain_pem.write_to_path(path)
-        return path
-
-    def api_config(self):
-        pem = self.issue("127.0.0.1")
-        return {"tls_cert": pem, "tls_key": pem, "tls_client_ca": self.folder / "ca.pem"}
-
-    def context(self, certificate=None):
-        context = ssl.create_default_context(cafile=self.folder / "ca.pem")
-        if certificate:
-            context.load_cert_chain(certificate)
-        return context
 
 
 def test_client_certificates_admit_callers_and_may_carry_a_role(agents, tmp_path):

@@ -31,10 +31,11 @@ class Nodes:
     conditions: list[Condition] = field(default_factory=list)
 
 
-def provide_nodes(host: HostConfig, cards: Sequence[Card]) -> Nodes:
+def provide_nodes(host: HostConfig, cards: Sequence[Card], *, dry_run: bool = False) -> Nodes:
+    """A dry run makes and loads nothing, as if it were not root."""
     if not cards:
         return Nodes()
-    maker = _Maker(host)
+    maker = _Maker(host, is_root=os.geteuid() == 0 and not dry_run)
     maker.load_uvm()
     has_modeset = (host.sys / "module/nvidia_modeset").exists()
     shared = [
@@ -68,10 +69,10 @@ def provide_nodes(host: HostConfig, cards: Sequence[Card]) -> Nodes:
 
 
 class _Maker:
-    def __init__(self, host: HostConfig) -> None:
+    def __init__(self, host: HostConfig, *, is_root: bool) -> None:
         self._host = host
         self._majors = _majors(host)
-        self._is_root = os.geteuid() == 0
+        self._is_root = is_root
         self._uvm_failure: str | None = None
         self._missing: dict[str, str] = {}
 

@@ -65,6 +65,17 @@ class DriverVolume:
         self._last = built
         return built
 
+    def foresee(self, version: str) -> list[Condition]:
+        """What neither the host nor an earlier volume could supply. It writes nothing."""
+        files = survey(self._root, version).files
+        names = {name: f"lib64/{name.removesuffix('.1')}.{version}" for name in _ESSENTIAL}
+        missing = [
+            name
+            for name, file in names.items()
+            if file not in files and not (self._folder / version / file).exists()
+        ]
+        return _lack_of(missing, version)
+
     def _build(self, version: str) -> Assembled:
         volume = self._folder / version
         found = survey(self._root, version)
@@ -76,12 +87,7 @@ class DriverVolume:
         if contents.copy_error:
             detail = f"cannot copy the driver into {volume}: {contents.copy_error}"
             conditions.append(Condition("driver_volume_incomplete", detail))
-        if missing := Assembled(version, volume, contents).missing:
-            detail = (
-                f"there is no sound {' or '.join(missing)} of version {version}, so containers "
-                "cannot use a GPU; `gpunode driver` lists what was skipped"
-            )
-            conditions.append(Condition("driver_library_missing", detail))
+        conditions += _lack_of(Assembled(version, volume, contents).missing, version)
         if not contents.copy_error:
             inside = (f"{volume}/{name}" for name in [*contents.files, *contents.links])
             self._stamps = stamps | _stamps([str(volume), *inside])
@@ -102,6 +108,14 @@ def prepare_folder(volume: Path, needed: int) -> list[Condition]:
                 detail = f"{volume} is on a noexec mount, where no library can be loaded ({error})"
                 return [Condition("driver_volume_noexec", detail)]
     return []
+
+
+def _lack_of(missing: list[str], version: str) -> list[Condition]:
+    detail = (
+        f"there is no sound {' or '.join(missing)} of version {version}, so containers "
+        "cannot use a GPU; `gpunode driver` lists what was skipped"
+    )
+    return [Condition("driver_library_missing", detail)] if missing else []
 
 
 def _stamps(paths: Iterable[str]) -> dict[str, object]:

@@ -100,14 +100,12 @@ class CdiSpecs:
     def _write(self, now: _Inputs, before: _Inputs) -> list[Condition]:
         """Blocks. It renders only the specs whose inputs have changed."""
         assert now.config
-        folder, conditions = now.config.directory or self._layout.cdi, []
+        folder, conditions = spec_folder(now.config, self._layout), []
         specs: dict[str, bytes | None] = {}
         if (now.config, now.catalog) != (before.config, before.catalog):
             before = _Inputs()
-            rival = _rival([folder, self._layout.static_cdi]) if now.config.nvidia_kind else None
-            if rival:
-                detail = f"{rival} already offers {_NVIDIA}, so the agent does not; remove one"
-                conditions.append(Condition("cdi_clash", detail))
+            if rival := clash(now.config, self._layout):
+                conditions.append(rival)
             specs = {"gpu": None, "as-nvidia": None}
             if now.catalog:
                 specs["gpu"] = cdi.gpu_spec("gpunode.io/gpu", now.catalog)
@@ -130,6 +128,23 @@ class CdiSpecs:
         return conditions
 
 
+def spec_folder(config: CdiConfig, layout: Layout) -> Path:
+    return config.directory or layout.cdi
+
+
+def written_specs(folder: Path) -> dict[str, Path]:
+    """Blocks. Ours, by their short names, such as `gpu`."""
+    return {path.stem.removeprefix(_PREFIX): path for path in folder.glob(f"{_PREFIX}*.json")}
+
+
+def clash(config: CdiConfig, layout: Layout) -> Condition | None:
+    """Blocks."""
+    if config.nvidia_kind and (rival := _rival([spec_folder(config, layout), layout.static_cdi])):
+        detail = f"{rival} already offers {_NVIDIA}, so the agent does not; remove one"
+        return Condition("cdi_clash", detail)
+    return None
+
+
 def _share_specs(
     now: dict[str, Delivered],
     before: dict[str, Delivered] | None,
@@ -138,7 +153,7 @@ def _share_specs(
 ) -> dict[str, bytes | None]:
     """A file for each, since each has mounts of its own and a grant should cost the same always."""
     if before is None:
-        stale = [path.stem.removeprefix(_PREFIX) for path in folder.glob(f"{_PREFIX}share-*.json")]
+        stale = [name for name in written_specs(folder) if name.startswith("share-")]
     else:
         stale = [f"share-{share_id}" for share_id in before.keys() - now.keys()]
     specs: dict[str, bytes | None] = dict.fromkeys(stale)

@@ -13,12 +13,19 @@ _PARTS = ("", "-wal", "-shm")
 
 def read_copy(path: Path, scratch: Path) -> Contents:
     """SQLite writes even in order to read, so a store on a full or read-only disk is copied."""
-    with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        copy = Path(shutil.copyfile(path, Path(folder, path.name)))
-        with suppress(FileNotFoundError):
-            shutil.copyfile(f"{path}-wal", f"{copy}-wal")
-        with closing(Database(copy)) as database:
-            return database.read()
+    with (
+        tempfile.TemporaryDirectory(dir=scratch) as folder,
+        closing(Database(copy_into(Path(folder), path))) as database,
+    ):
+        return database.read()
+
+
+def copy_into(folder: Path, path: Path) -> Path:
+    """With its log, which holds the last writes of an agent that was killed."""
+    copy = Path(shutil.copyfile(path, folder / path.name))
+    with suppress(FileNotFoundError):
+        shutil.copyfile(f"{path}-wal", f"{copy}-wal")
+    return copy
 
 
 def set_aside(path: Path) -> Path | None:

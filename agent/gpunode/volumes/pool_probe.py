@@ -7,10 +7,11 @@ from pathlib import Path
 
 from gpunode.config import PoolConfig
 from gpunode.errors import explain
-from gpunode.host import mounts
-from gpunode.host.files import write_if_changed
+from gpunode.host import mounts, programs
+from gpunode.host.files import read_attribute, write_if_changed
 from gpunode.units import GIB, MIB
-from gpunode.volumes.backends.base import POOL_MARKER
+from gpunode.volumes.backends.base import POOL_MARKER, Backend
+from gpunode.volumes.backends.image import Image
 from gpunode.volumes.backends.kinds import BACKENDS, candidates
 
 _MARKER_TEXT = b"gpunode keeps volumes here. Without this file it takes the disk for unmounted.\n"
@@ -32,18 +33,32 @@ class Site:
     obstacle: str | None = None
     disk: Disk | None = None
     entries: frozenset[str] = frozenset()
+    is_untried: bool = False  # a dry run could not tell whether the back end works
 
 
-def probe(config: PoolConfig, path: Path, *, has_volumes: bool, last_mount: str | None) -> Site:
+def probe(
+    config: PoolConfig,
+    path: Path,
+    *,
+    has_volumes: bool,
+    last_mount: str | None,
+    dry_run: bool = False,
+) -> Site:
+    """A dry run makes nothing, and judges a new pool by the folder in which it would be made."""
     names = candidates(config)
     try:
         if not BACKENDS[names[0]].takes_whole_pool:
-            if absence := _claim_folder(path, has_volumes, last_mount):
+            if absence := _absence(path, has_volumes, last_mount):
                 return Site(backend=names[0], obstacle=absence)
+            if dry_run:
+                path = nearest_existing(path)
+            elif not (path / POOL_MARKER).exists():
+                path.mkdir(mode=0o711, parents=True, exist_ok=True)
+                write_if_changed(path / POOL_MARKER, _MARKER_TEXT)
         elif not BACKENDS[names[0]].is_present(path):
             return Site(backend=names[0], obstacle=BACKENDS[names[0]].obstacle(path))
-        site = _choose_backend(names, path)
-        if mounts.is_read_only(path) or not os.access(path, os.W_OK):
+        site = _choose_backend(names, path, dry_run)
+        if not is_writable(path):
             site = replace(site, obstacle=f"{path} is read-only")
         entries = frozenset(os.listdir(path)) - {POOL_MARKER, "lost+found"}
         return replace(site, disk=_measure(path), entries=entries)
@@ -66,26 +81,43 @@ def default_capacity(
     )
 
 
-def _claim_folder(path: Path, has_volumes: bool, last_mount: str | None) -> str | None:
-    """Makes a new pool's folder, unless that would put it on the bare mount point of its disk."""
+def nearest_existing(path: Path) -> Path:
+    return next(place for place in (path, *path.parents) if place.exists())
+
+
+def is_writable(folder: Path) -> bool:
+    return not mounts.is_read_only(folder) and os.access(folder, os.W_OK)
+
+
+def _absence(path: Path, has_volumes: bool, last_mount: str | None) -> str | None:
+    """A new pool's folder must not be made on the bare mount point of its disk."""
     if (path / POOL_MARKER).exists():
         return None
     if bare := mounts.unmounted_above(path):
         return f"nothing is mounted at {bare}, which /etc/fstab lists"
     if has_volumes or last_mount not in (None, str(mounts.holding(path).target)):
         return f"its disk is not mounted at {last_mount or path}: {path / POOL_MARKER} is missing"
-    path.mkdir(mode=0o711, parents=True, exist_ok=True)
-    write_if_changed(path / POOL_MARKER, _MARKER_TEXT)
     return None
 
 
-def _choose_backend(names: Sequence[str], path: Path) -> Site:
+def _choose_backend(names: Sequence[str], path: Path, dry_run: bool) -> Site:
     obstacles = []
     for name in names:
+        if dry_run and _asking_changes_the_host(BACKENDS[name]):
+            return Site(backend=name, is_untried=True)
         if (obstacle := BACKENDS[name].obstacle(path)) is None:
             return Site(backend=name)
         obstacles.append(obstacle)
     return Site(backend=names[0], obstacle=obstacles[0])
+
+
+def _asking_changes_the_host(backend: type[Backend]) -> bool:
+    """Once it has its tools, an image back end adds a loop device and loads its module at need."""
+    if not issubclass(backend, Image) or os.geteuid() != 0:
+        return False
+    is_loaded = backend.filesystem in (read_attribute(Path("/proc/filesystems")) or "").split()
+    has_spare = any(not (loop / "loop").exists() for loop in Path("/sys/block").glob("loop*"))
+    return all(map(programs.find, backend.packages)) and not (is_loaded and has_spare)
 
 
 def _measure(path: Path) -> Disk:

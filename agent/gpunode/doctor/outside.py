@@ -1,0 +1,134 @@
+"""What only a look from outside shows: whether the next start would work. It blocks."""
+
+import errno
+import os
+import socket
+import stat
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from gpunode.api.access import Credentials
+from gpunode.config import Config, split_address
+from gpunode.doctor import findings
+from gpunode.doctor.findings import AS_ROOT, Finding, not_checked, ok, problem
+from gpunode.doctor.patient import Patient
+from gpunode.errors import Invalid, explain
+from gpunode.host import certificates
+from gpunode.layout import Layout
+from gpunode.node import cdi_specs
+from gpunode.volumes.pool_probe import is_writable, nearest_existing
+
+
+def secret_files(config: Config, layout: Layout) -> list[Path]:
+    api = config.api
+    named = [
+        api.admin_token_file or layout.admin_token,
+        api.reader_token_file or layout.reader_token,
+        *(token.file for token in api.tokens.values()),
+        api.tls_key,
+        *(s3.credentials_file for s3 in config.buffers.s3.values()),
+    ]
+    return [path for path in dict.fromkeys(named) if path]
+
+
+def check_credentials(patient: Patient) -> list[Finding]:
+    api, layout = patient.config.api, patient.layout
+    found = [
+        problem("secret_exposed", f"{path} has mode {stat.S_IMODE(mode):04o}, open to every user")
+        for path in secret_files(patient.config, layout)
+        if path.exists() and (mode := path.stat().st_mode) & (stat.S_IROTH | stat.S_IWOTH)
+    ]
+    found += [
+        problem("secret_missing", f"buffers.s3.{name}.credentials_file: there is no {path}")
+        for name, s3 in patient.config.buffers.s3.items()
+        if (path := s3.credentials_file) and not path.exists()
+    ]
+    if not patient.has_rights:
+        return [*found, not_checked("credentials", "the files are another user's", AS_ROOT)]
+    # A default token that does not exist yet is made in the scratch folder, and not on the node.
+    api = replace(
+        api,
+        admin_token_file=api.admin_token_file or _if_there(layout.admin_token),
+        reader_token_file=api.reader_token_file or _if_there(layout.reader_token),
+    )
+    try:
+        expiries = Credentials(api, Layout(patient.scratch)).expiries
+    except Invalid as error:
+        return [*found, problem("credentials_invalid", error.detail)]
+    found += findings.of_conditions(certificates.conditions(expiries))
+    what = "tokens and certificates" if expiries else "tokens"
+    return found or [ok("credentials", f"the {what} load, and no secret is open to every user")]
+
+
+def check_address(patient: Patient) -> list[Finding]:
+    address, url = patient.config.api.listen, patient.node and patient.node.url
+    host, port = split_address(address)
+    if url and url.endswith(f":{port}"):
+        return [ok("network", f"the agent listens at {url}")]
+    try:
+        _try_to_bind(host, port)
+    except OSError as error:
+        if isinstance(error, PermissionError) and not patient.has_rights:
+            raise
+        found = problem("cannot_listen", f"api.listen, {address}: {explain(error)}")
+        # An agent that listens elsewhere may have been given --listen, and will be again.
+        return [replace(found, level="warning") if url else found]
+    return [ok("network", f"{address} can be bound")]
+
+
+def check_cdi(patient: Patient) -> list[Finding]:
+    folder = cdi_specs.spec_folder(patient.config.cdi, patient.layout)
+    found = findings.of_conditions(
+        filter(None, [cdi_specs.clash(patient.config.cdi, patient.layout)])
+    )
+    if not patient.has_rights and not patient.node:
+        found.append(not_checked("cdi", f"whether the agent can write {folder}", AS_ROOT))
+    elif patient.has_rights and not ((at := nearest_existing(folder)).is_dir() and is_writable(at)):
+        found.append(problem("cdi_unwritable", f"{at} is read-only, or is no folder"))
+    if spec := cdi_specs.written_specs(folder).get("gpu"):
+        return found + _check_spec(spec)
+    if patient.gpus:
+        return [*found, problem("cdi_missing", f"{folder} has no spec for the GPUs")]
+    return found or [ok("cdi", f"specs go to {folder}; there is no GPU to list")]
+
+
+def _check_spec(path: Path) -> list[Finding]:
+    """An engine refuses to start a container if one of its device's files is gone."""
+    try:
+        spec = msgspec.json.decode(path.read_bytes())
+        sources = [
+            item["hostPath"]
+            for part in (spec, *spec["devices"])
+            for kind in ("deviceNodes", "mounts")
+            for item in part.get("containerEdits", {}).get(kind, [])
+        ]
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return [problem("cdi_stale", f"{path} is damaged")]
+    if gone := [source for source in sources if not Path(source).exists()]:
+        return [problem("cdi_stale", f"{path} names {gone[0]}, which is gone")]
+    return [ok("cdi", f"every file that {path} names is there")]
+
+
+def _try_to_bind(host: str, port: int) -> None:
+    """Never listens. Sockets that only bind can share a port, so an agent may start meanwhile."""
+    absent = []
+    places = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    for family, kind, _, _, place in places:
+        try:
+            with socket.socket(family, kind) as trial:
+                trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                if family == socket.AF_INET6:
+                    trial.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+                trial.bind(place)
+        except OSError as error:
+            if error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
+                raise
+            absent.append(error)
+    if len(absent) == len(places):
+        raise absent[0]
+
+
+def _if_there(path: Path) -> Path | None:
+    return path if os.path.lexists(path) else None

@@ -1,0 +1,153 @@
+"""With the agent down, runs its own store, inventory and probes, on copies or as dry runs."""
+
+import asyncio
+import os
+import shutil
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from gpunode.buffers.record import BufferRecord
+from gpunode.config import PoolConfig
+from gpunode.doctor import findings
+from gpunode.doctor.findings import AS_ROOT, Finding, not_checked, ok, problem
+from gpunode.doctor.patient import Patient
+from gpunode.driver.device_nodes import provide_nodes
+from gpunode.driver.volume import DriverVolume
+from gpunode.gpus.inventory import Inventory
+from gpunode.gpus.models import Cordon
+from gpunode.gpus.sample import Card
+from gpunode.host.tasks import in_thread
+from gpunode.shares.record import ShareRecord
+from gpunode.store import salvage
+from gpunode.store.store import Store
+from gpunode.units import format_size
+from gpunode.volumes import pool_probe
+from gpunode.volumes.backends.kinds import BACKENDS
+from gpunode.volumes.pools import configured_pools
+from gpunode.volumes.records import Records
+
+
+class StoppedAgent:
+    def __init__(self, patient: Patient) -> None:
+        self._patient = patient
+        self._store: Store | None = None
+        self._used_pools: set[str] = set()
+        self._mount_points: dict[str, str] = {}
+
+    async def examine(self) -> list[Finding]:
+        patient = self._patient
+        found = await patient.blocking("store", self._open_copy)
+        # The driver can be asked without the store, though its past faults are then unknown.
+        store = self._store or await in_thread(Store, patient.scratch / "empty.db", patient.scratch)
+        try:
+            for more in await asyncio.gather(
+                patient.bounded("driver", self._check_driver(store), patient.config.gpus.deadline),
+                check_pools(patient, self._used_pools, self._mount_points),
+            ):
+                found += more
+        finally:
+            await store.close()
+        # Only now has each kind of record been decoded.
+        for condition in store.conditions():
+            copy, real = patient.scratch / patient.layout.store.name, patient.layout.store
+            found.append(problem(condition.code, condition.detail.replace(str(copy), str(real))))
+        why = "only a running agent watches volumes, shares and buffers"
+        return [*found, not_checked("work", why, "start the agent")]
+
+    def _open_copy(self) -> list[Finding]:
+        layout, scratch = self._patient.layout, self._patient.scratch
+        if not self._patient.has_rights:
+            return [not_checked("store", f"{layout.state} is another user's", AS_ROOT)]
+        with suppress(FileNotFoundError):
+            salvage.copy_into(scratch, layout.store)
+        store = Store(scratch / layout.store.name, scratch, must_exist=layout.node_id.exists())
+        self._used_pools = {record.pool_path for record in Records(store).values()}
+        self._mount_points = dict(store.table("pool", str))
+        counts = {
+            "shares": len(store.table("share", ShareRecord)),
+            "buffers": len(store.table("buffer", BufferRecord)),
+            "cordons": len(store.table("cordon", Cordon)),
+        }
+        self._store = store
+        folder = pool_probe.nearest_existing(layout.state)
+        if not pool_probe.is_writable(folder) or os.statvfs(folder).f_bfree == 0:
+            return [problem("store_unwritable", f"{folder} is read-only or full")]
+        if not layout.store.exists():
+            return [ok("store", "there is none yet; the first start makes it")]
+        held = ", ".join(f"{kind}: {count}" for kind, count in counts.items())
+        return [ok("store", f"a copy of {layout.store} is sound ({held})")]
+
+    async def _check_driver(self, store: Store) -> list[Finding]:
+        patient = self._patient
+        inventory = await in_thread(self._make_inventory, store)
+        async with asyncio.TaskGroup() as group:
+            running = group.create_task(inventory.run())
+            await inventory.discovered.wait()
+            running.cancel()
+        patient.gpus, patient.history = inventory.gpus, inventory.journal.history
+        found = findings.of_conditions(inventory.conditions)
+        found += findings.of_gpus(inventory.gpus, inventory.driver_version)
+        if inventory.is_answering and inventory.driver_version and inventory.cards:
+            volume = DriverVolume(patient.config.host.driver_root, patient.layout.driver_volumes)
+            found += findings.of_conditions(
+                await in_thread(volume.foresee, inventory.driver_version)
+            )
+            found += await patient.blocking("devices", partial(self._check_nodes, inventory.cards))
+        elif inventory.gpus:
+            found.append(not_checked("devices", "no GPU answers", "see the driver's finding"))
+        return found
+
+    def _make_inventory(self, store: Store) -> Inventory:
+        config, layout, scratch = self._patient.config, self._patient.layout, self._patient.scratch
+        info_file = scratch / layout.info_file.name
+        with suppress(OSError):
+            shutil.copyfile(config.gpus.info_file or layout.info_file, info_file)
+        config = replace(config, gpus=replace(config.gpus, info_file=info_file))
+        if (config.host.dev / "kmsg").is_fifo():  # what we read there, the agent would miss
+            (scratch / "kmsg").touch()
+            config = replace(config, host=replace(config.host, dev=scratch))
+        return Inventory(config, layout, store)
+
+    def _check_nodes(self, cards: list[Card]) -> list[Finding]:
+        host = self._patient.config.host
+        conditions = provide_nodes(host, cards, dry_run=True).conditions
+        fix = "start the agent as root: it loads the module and makes the nodes"
+        found = [replace(f, level="warning", fix=fix) for f in findings.of_conditions(conditions)]
+        return found or [ok("devices", f"every GPU has its nodes in {host.dev}")]
+
+
+async def check_pools(
+    patient: Patient, used: set[str], mount_points: dict[str, str]
+) -> list[Finding]:
+    """`used` are the paths that hold volumes. Each pool has its own deadline."""
+    if not patient.has_rights:
+        return [not_checked("pools", "they are another user's", AS_ROOT)]
+
+    async def check(name: str, config: PoolConfig, path: Path) -> list[Finding]:
+        look = partial(_probe, config, path, str(path) in used, mount_points.get(str(path)))
+        return [
+            replace(found, cause=f"pool {name}: {found.cause}")
+            for found in await patient.blocking("pools", look)
+        ]
+
+    pools = configured_pools(patient.config, patient.layout.default_pool)
+    results = await asyncio.gather(*(check(name, *pool) for name, pool in pools.items()))
+    return [found for result in results for found in result]
+
+
+def _probe(
+    config: PoolConfig, path: Path, has_volumes: bool, last_mount: str | None
+) -> list[Finding]:
+    site = pool_probe.probe(
+        config, path, has_volumes=has_volumes, last_mount=last_mount, dry_run=True
+    )
+    if site.obstacle or not site.disk:
+        return [problem("pool_unusable", str(site.obstacle))]
+    if site.is_untried:
+        why = f"its tools are there, but trying {site.backend} would add a loop device or a module"
+        return [not_checked("pools", why, "start the agent, which tries it")]
+    kind = BACKENDS[site.backend].kind
+    return [ok("pools", f"{kind} at {path}, with {format_size(site.disk.free)} free on its disk")]
