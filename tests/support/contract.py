@@ -36,7 +36,7 @@ def current():
         "routes": _routes(document),
         "fields": _fields(document["components"]["schemas"]),
         "codes": [f"{code} {status}" for code, status in problems.STATUS_BY_CODE.items()],
-        "flags": [*_flags(typer.main.get_command(app), "gpunode"), *_argparse_flags()],
+        "flags": completed_flags(),
         "config": [*config_keys(), *config_keys(Settings, "slurm.toml: ")],
         "metrics": metrics,
         "client": _python_names(),
@@ -98,6 +98,10 @@ def _metrics(families):
     yield from (family.name + "_total" * (family.type == "counter") for family in families)
 
 
+def completed_flags():
+    return set(_flags(typer.main.get_command(app), "gpunode"))
+
+
 def _flags(command, path):
     yield path
     for parameter in command.params:
@@ -106,7 +110,7 @@ def _flags(command, path):
         yield from _flags(subcommand, f"{path} {name}")
 
 
-def _argparse_flags():
+def argparse_flags():
     for command in ARGPARSE_COMMANDS:
         usage = gpunode(*command.split(), "--help").stdout.partition("\n\n")[0]
         yield from (f"gpunode {command} {flag}" for flag in re.findall(r"--[a-z-]+", usage))

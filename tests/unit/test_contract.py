@@ -1,0 +1,31 @@
+"""What a release has offered works in every later one."""
+
+import pytest
+
+from tests.support import contract
+
+KINDS = ["client", "codes", "config", "fields", "flags", "metrics", "routes", "sharepod"]
+
+
+@pytest.fixture(scope="module")
+def current():
+    found = contract.current()
+    assert sorted(found) == KINDS
+    return found
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_no_name_has_disappeared(current, kind):
+    assert contract.golden(kind) - current[kind] == set(), "users' programs depend on these"
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_name_is_held(current, kind):
+    advice = "add them with `.venv/bin/python -m tests.support.contract`"
+    assert current[kind] - contract.golden(kind) == set(), advice
+
+
+def test_completion_knows_the_flags_that_argparse_parses():
+    prefixes = tuple(f"gpunode {command} -" for command in contract.ARGPARSE_COMMANDS)
+    completed = {flag for flag in contract.completed_flags() if flag.startswith(prefixes)}
+    assert completed == set(contract.argparse_flags())
