@@ -3,14 +3,22 @@
 import os
 import signal
 import subprocess
+import sys
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from tests.support import disks
 from tests.support.processes import children
 from tests.support.waiting import until
+from tests.system import debian
 from tests.system.commands import run
 
+CHECKOUT = "/usr/src/gpunode"
+DROP_IN = "/etc/systemd/system/gpunode.service.d/test.conf"
+SIMULATED = "[Service]\nExecStart=\nExecStart=gpunode run --simulate h100x8\n"
+
+# No more than the manual asks for, so that a hidden dependency shows.
+_PACKAGES = ["btrfs-progs", "curl", "gcc", "git", "libc6-dev", "make", "python3-venv", "systemd"]
 _NSPAWN_OPTIONS = [
     "--quiet",
     "--register=no",
@@ -42,7 +50,26 @@ class Container:
 
 
 @contextmanager
-def booted(tree, folder, binds=()):
+def with_checkout(source, network, folder):
+    """A bare Debian with a clone at CHECKOUT, loop devices, and nothing of ours installed."""
+    checkout, state = folder / "checkout", folder / "state"
+    run("git", "clone", source, checkout)
+    with network.outside():
+        tree = debian.tree(*_PACKAGES)
+        # The container has no network. Its own Python chooses the wheels that suit it.
+        pip = [sys.executable, "-m", "pip", "--python", tree / "usr/bin/python3"]
+        run(*pip, "download", "--dest", checkout / "build/wheels", checkout, "hatchling")
+
+    state.mkdir()
+    run("losetup", "--find")  # makes a device if none is free
+    loops = [path for path in Path("/dev").glob("loop*") if not path.is_dir()]
+    binds = [f"{checkout}:{CHECKOUT}", f"{state}:/var/lib/gpunode", *loops]
+    with _booted(tree, folder, binds) as container:
+        yield container
+
+
+@contextmanager
+def _booted(tree, folder, binds):
     """Boots a throw-away overlay of `tree`. `binds` are nspawn's `--bind` values."""
     with ExitStack() as stack:
         stack.callback(disks.clean_up, folder)

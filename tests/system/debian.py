@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tests.system.commands import run
 
-SUITE = "bookworm"
+SUITE = os.environ.get("DEBIAN_SUITE", "bookworm")
 
 
 def tree(*packages):

@@ -1,24 +1,16 @@
 """The unit that `make install` installs, under a real systemd."""
 
 import json
-import sys
-from pathlib import Path
 
 import pytest
 
 from gpunode.units import GIB, MIB
 from tests.support.waiting import until
-from tests.system import debian
-from tests.system.commands import run
-from tests.system.container import booted
+from tests.system.container import CHECKOUT, DROP_IN, SIMULATED, with_checkout
 
 pytestmark = pytest.mark.timeout(900)  # the first run builds the Debian tree
 
-# No more than installing and running need, so that a hidden dependency shows.
-PACKAGES = ["btrfs-progs", "gcc", "libc6-dev", "make", "python3-venv", "systemd"]
 CONFIG = "/etc/gpunode/config.toml"
-DROP_IN = "/etc/systemd/system/gpunode.service.d/test.conf"
-SIMULATED = "[Service]\nExecStart=\nExecStart=gpunode run --simulate h100x8\n"
 
 
 class Service:
@@ -49,21 +41,8 @@ class Service:
 
 @pytest.fixture(scope="module")
 def container(source, network, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("systemd")
-    checkout, state = folder / "checkout", folder / "state"
-    run("git", "clone", source, checkout)
-    with network.outside():
-        tree = debian.tree(*PACKAGES)
-        # The container has no network. Its own Python chooses the wheels that suit it.
-        pip = [sys.executable, "-m", "pip", "--python", tree / "usr/bin/python3"]
-        run(*pip, "download", "--dest", checkout / "build/wheels", checkout, "hatchling")
-
-    state.mkdir()
-    run("losetup", "--find")  # makes a device if none is free
-    loops = [path for path in Path("/dev").glob("loop*") if not path.is_dir()]
-    binds = [f"{checkout}:/usr/src/gpunode", f"{state}:/var/lib/gpunode", *loops]
-    with booted(tree, folder, binds) as container:
-        container.run("make", "-C", "/usr/src/gpunode", "install")
+    with with_checkout(source, network, tmp_path_factory.mktemp("systemd")) as container:
+        container.run("make", "-C", CHECKOUT, "install")
         yield container
 
 
