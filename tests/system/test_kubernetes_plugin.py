@@ -368,6 +368,11 @@ class TestWithTheCapacityGate:
             body = {"metadata": {"name": "trial"}, "spec": spec}
             return api.post(f"{SLICES}?dryRun=All", body, **JSON)
 
+        def report(name):
+            path = "/api/v1/namespaces/gpunode/configmaps?dryRun=All"
+            return api.post(path, {"metadata": {"name": name}}, **JSON)
+
+        assert report("usage-main").status in (201, 409)
         info = {"metadata": {"annotations": {"kubeshare/gpu_info": "other"}}}
         assert (patch("main", info).status, publish("main", "gpunode.io").status) == (200, 201)
         for refusal in (
@@ -377,6 +382,8 @@ class TestWithTheCapacityGate:
             patch("main", {"spec": {"unschedulable": True}}),
             publish("split", "gpunode.io"),
             publish("main", "example.com"),
+            report("usage-split"),
+            report("main"),
         ):
             assert "the plugin may" in refusal.json["message"]
 

@@ -1,5 +1,6 @@
 """SharePods on a real control plane, with the plugin offering eight simulated GPUs."""
 
+import json
 import signal
 from collections import Counter
 
@@ -10,7 +11,9 @@ from gpunode.sim import faults
 from tests.support.agent import REPOSITORY, Agents
 from tests.support.waiting import until
 from tests.system.kube import CLAIMS, PODS, SHAREPODS, SLICES, ControlPlane, PodStarter, sharepod
+from tests.system.kubelet import Kubelet
 
+QUOTAS = "/api/v1/namespaces/default/resourcequotas"
 LEASE = "/apis/coordination.k8s.io/v1/namespaces/gpunode/leases/gpunode-controller"
 PATIENCE = 60
 
@@ -32,6 +35,7 @@ def cluster(tmp_path_factory, network):
 def kube(cluster):
     """Deleting the SharePods must take all their pods and claims with them."""
     yield cluster
+    cluster.api.delete(QUOTAS)
     cluster.api.delete(SHAREPODS)
     until(lambda: not cluster.items(PODS) and not cluster.items(CLAIMS), PATIENCE)
 
@@ -72,6 +76,12 @@ def pods(kube, selector=""):
 def events(kube, name):
     path = f"/api/v1/namespaces/default/events?fieldSelector=involvedObject.name%3D{name}"
     return [(event["type"], event["reason"], event["message"]) for event in kube.items(path)]
+
+
+def fill_quota(kube, hard, used):
+    """No controller keeps its count here, so only admission changes it."""
+    kube.create(QUOTAS, {"metadata": {"name": "few"}, "spec": {"hard": hard}})
+    kube.patch(f"{QUOTAS}/few/status", {"status": {"hard": hard, "used": used}})
 
 
 def test_sixteen_of_twenty_are_bound_two_to_a_card_and_it_scales_both_ways(kube):
@@ -183,6 +193,71 @@ def test_lost_pods_are_replaced_and_a_change_rolls_but_stops_at_a_broken_one(kub
     kube.patch(f"{SHAREPODS}/web", {"spec": sharepod("web", {}, image="broken")["spec"]})
     status(kube, observedGeneration=2, updatedReplicas=1, readyReplicas=2, boundDeviceIDs=3)
     assert len(pods(kube)) == 3
+
+
+def test_a_spec_that_the_api_server_refuses_costs_no_running_pod(kube):
+    kube.create(SHAREPODS, sharepod("web", {"gpu_request": 0.1}))
+    (first,) = status(kube, readyReplicas=1)["pod2node"]
+    misspelt = {"containers": [{"name": "main", "image": "work", "comand": ["true"]}]}
+    kube.patch(f"{SHAREPODS}/web", {"spec": {"podSpec": misspelt}})
+    assert "comand" in condition(kube, "web", "ReplicaFailure")["message"]
+    assert (list(pods(kube)), condition(kube, "web", "Ready")["reason"]) == ([first], "Refused")
+
+    fill_quota(kube, {"pods": "1"}, {"pods": "1"})  # which the old pod's end would free
+    kube.patch(f"{SHAREPODS}/web", {"spec": sharepod("web", {}, image="new")["spec"]})
+    until(lambda: first not in pods(kube))
+    kube.api.delete(QUOTAS)
+    status(kube, readyReplicas=1, updatedReplicas=1)
+
+
+def test_the_pods_within_a_quota_do_not_wait_for_those_beyond_it(kube):
+    fill_quota(kube, {"pods": "7"}, {"pods": "0"})
+    apart = {"gpu_request": 0.1, "sched_anti-affinity": "red"}
+    kube.create(SHAREPODS, sharepod("web", apart, replicas=8))
+    until(lambda: sum("nodeName" in pod["spec"] for pod in pods(kube).values()) == 7, 30)
+    until(lambda: "exceeded quota" in condition(kube, "web", "ReplicaFailure")["message"])
+    until(lambda: condition(kube, "web", "Scheduled")["message"] == "1 of 8 replicas have no pod")
+
+
+def test_a_server_that_ended_with_its_node_is_replaced_and_a_finished_job_is_not(kube):
+    kube.create(SHAREPODS, sharepod("web", {"gpu_request": 0.1}))
+    job = sharepod("job", {"gpu_request": 0.1})
+    job["spec"]["podSpec"]["restartPolicy"] = "Never"
+    kube.create(SHAREPODS, job)
+    ended = {"phase": "Succeeded", "conditions": [{"type": "Ready", "status": "False"}]}
+    for owner in ("job", "web"):
+        (name,) = status(kube, owner, readyReplicas=1)["pod2node"]
+        uid = kube.patch(f"{PODS}/{name}/status", {"status": ended})["metadata"]["uid"]
+    until(lambda: uid not in [pod["metadata"]["uid"] for pod in pods(kube).values()], PATIENCE)
+    status(kube, readyReplicas=1)
+    assert condition(kube, "job", "Ready")["reason"] == "Completed"
+
+
+def test_odd_objects_stop_nobody(kube):
+    odd = sharepod("odd", {"gpu_request": 0.1})
+    odd["metadata"]["annotations"]["note"] = "one\x85line"
+    odd["spec"]["podSpec"]["deep"] = "DEEP"
+    body = json.dumps(odd).replace('"DEEP"', "[" * 2000 + "]" * 2000).encode()
+    complaints = kube.log("gpunode-controller").count("cannot watch")
+    assert kube.api.post(SHAREPODS, body, Content_Type="application/json").status == 201
+    kube.create(SHAREPODS, sharepod("web", {"gpu_request": 0.1}))
+    status(kube, readyReplicas=1)
+    assert "nested" in until(lambda: events(kube, "odd"))[0][2]
+    assert kube.log("gpunode-controller").count("cannot watch") == complaints
+
+
+def test_the_annotations_become_the_agents_share_and_its_usage_comes_back(kube):
+    until(lambda: "the kubelet has not called" in kube.log("gpunode-plugin"), PATIENCE)
+    (kubelet := Kubelet(kube.folder / "kubelet")).register()
+    wanted = {"gpu_request": 0.007, "gpu_limit": 0.6, "gpu_mem": "1GB"}
+    kube.create(SHAREPODS, sharepod("web", wanted))
+    (uuid,), (claim,) = cards(kube, "web", 1), kube.items(CLAIMS)
+    kubelet.prepare(claim)
+    (share,) = kube.agent.read("/v1/shares")["items"]
+    terms = [share["spec"][key] for key in ("request", "limit", "memory")]
+    assert (terms, share["status"]["gpus"]) == ([0.007, 0.6, 954 * 2**20], [uuid])
+    assert list(status(kube, usage=1)["usage"]) == list(pods(kube))
+    assert kubelet.unprepare(claim) == [""]
 
 
 def test_a_failed_card_leaves_the_slice_and_gets_no_pod(kube):

@@ -1,9 +1,11 @@
 """The orders of answers and events that a real API server gives only by chance."""
 
 import asyncio
+import time
 
 import pytest
 
+from gpunode.kubernetes import decoding
 from gpunode.kubernetes.api import POD, KubeError
 from gpunode.kubernetes.cache import Cache
 
@@ -73,3 +75,34 @@ async def test_after_a_write_with_no_answer_nothing_is_current_until_a_new_list(
     assert not server.cache.is_current
     assert await server.list(20, pod("made", 15)) == {"made": 15}
     assert server.cache.is_current
+
+
+async def test_a_watch_that_ends_at_once_is_not_repeated_at_once():
+    server, starts = Server(), asyncio.Queue()
+
+    async def watch(*_):
+        starts.put_nowait(time.monotonic())
+        await asyncio.sleep(0)
+        yield "BOOKMARK", pod("", 10)
+
+    server.watch = watch
+    running = asyncio.create_task(server.cache.run())
+    await server.list(10)
+    first, second = await starts.get(), await starts.get()
+    running.cancel()
+    assert second - first > 0.9
+
+
+async def test_an_event_ends_only_at_a_newline():
+    async def chunks():
+        for chunk in (b'{"a":"x\xc2', b'\x85y"}\n{"b"', b":1}\n{}\n", b'{"cut'):
+            yield chunk
+
+    events = [decoding.decode(line) async for line in decoding.lines(chunks())]
+    assert events == [{"a": "x\x85y"}, {"b": 1}, {}]
+
+
+def test_one_object_that_is_nested_too_deeply_spoils_no_other():
+    deep = b'{"]\\"[":[' * 4000 + b"]}" * 4000
+    page = decoding.decode(b'{"items":[%b,{"name":"[\\\\"},%b],"last":1}' % (deep, deep))
+    assert (len(page["items"]), page["items"][1], page["last"]) == (3, {"name": "[\\"}, 1)

@@ -7,9 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpunode.kubernetes.controller import objects, placement, replicas, views
+from gpunode.kubernetes.controller import objects, placement, replicas, status, views
+from gpunode.kubernetes.controller.pacing import Pacing
 from gpunode.kubernetes.controller.placement import OpenClaim, Withdraw
-from gpunode.kubernetes.controller.replicas import CreatePod, DeletePod
+from gpunode.kubernetes.controller.replicas import CreatePod, DeletePod, TryPod
 from gpunode.kubernetes.controller.share import Share
 from gpunode.kubernetes.controller.views import Card, Claim, Grant, Pod
 from gpunode.units import GIB
@@ -73,10 +74,18 @@ def expression(key, operator, *values):
         ({"podSpec": {}}, "`containers` - at `spec.podSpec`"),
         ({"podSpec": {"containers": [{"resources": 1}]}}, "spec.podSpec.containers[0].resources"),
         ({"podSpec": {"containers": [{"resources": {"limits": {"nvidia.com/gpu": 1}}}]}}, "remove"),
+        ({"podSpec": {"containers": [{}], "x": json.loads("[" * 600 + "]" * 600)}}, "nested"),
     ],
 )
 def test_a_bad_spec_is_named(spec, complaint):
     assert complaint in sharepod({"gpu_request": "1"}, {"app": "web"}, **spec).complaint
+
+
+def test_a_null_is_as_good_as_nothing():
+    empty = dict.fromkeys(["limits", "requests", "claims"])
+    owner = sharepod({"gpu_request": "1"}, podSpec={"containers": [{"resources": empty}]})
+    (container,) = objects.pod(owner, owner.wish, CreatePod("p", False))["spec"]["containers"]
+    assert container["resources"]["claims"] == [{"name": "gpunode-share"}]
 
 
 def test_a_pod_goes_through_the_scheduler_even_if_it_names_its_node():
@@ -91,7 +100,7 @@ def test_a_pod_goes_through_the_scheduler_even_if_it_names_its_node():
 
 
 def pods(owner, *states):
-    """Each state is words among: spare, unplaced, unready, old, leaving, failed."""
+    """Each state is words among: spare, unplaced, unready, old, leaving, failed, succeeded, job."""
     for number, state in enumerate(states):
         new = CreatePod(f"p{number}", "spare" in state)
         labels = objects.pod(owner, owner.wish, new)["metadata"]["labels"]
@@ -102,8 +111,9 @@ def pods(owner, *states):
             created=number,
             labels=labels | ({views.TEMPLATE_LABEL: "old"} if "old" in state else {}),
             node=None if "unplaced" in state else "n1",
-            phase="Failed" if "failed" in state else "Running",
-            is_ready=not {"unplaced", "unready", "failed"} & set(state.split()),
+            phase=next((p for p in ("Failed", "Succeeded") if p.lower() in state), "Running"),
+            is_ready=not {"unplaced", "unready", "failed", "succeeded"} & set(state.split()),
+            is_server="job" not in state,
             is_leaving="leaving" in state,
         )
 
@@ -129,6 +139,10 @@ def summary(change):
         (1, 1, ["unplaced", "spare"], ["promote p1", "delete p0", "+spare"]),
         (1, 1, ["unready", "spare"], []),
         (2, 0, ["leaving", "failed"], ["delete p1", "+", "+"]),
+        (1, 0, ["succeeded"], ["delete p0", "+"]),
+        (1, 0, ["succeeded job"], []),
+        (1, 1, ["job", "succeeded job"], ["delete p1", "+spare"]),
+        (1, 1, ["job", "succeeded job spare"], ["delete p1", "+spare"]),
         (2, 0, ["old", "old"], ["delete p1", "+"]),
         (2, 0, ["old", "unready"], []),
         (2, 0, ["old", ""], ["delete p0", "+"]),
@@ -147,6 +161,30 @@ def test_a_new_pod_avoids_the_name_of_a_claim_that_is_still_there():
     (first,) = replicas.plan(owner, owner.wish, [], [], NOW)
     assert replicas.plan(owner, owner.wish, [], [], NOW) == [first]
     assert replicas.plan(owner, owner.wish, [], [first.name], NOW) != [first]
+
+
+@pytest.mark.parametrize(
+    ("wanted", "state", "is_tried"), [(1, "old", True), (0, "old", False), (1, "failed", False)]
+)
+def test_a_new_spec_is_tried_before_it_costs_a_pod(wanted, state, is_tried):
+    owner = sharepod(replicas=wanted)
+    changes = replicas.plan(owner, owner.wish, list(pods(owner, state)), [], NOW)
+    assert replicas.trial(owner.wish, changes) == (TryPod(changes[-1]) if is_tried else None)
+
+
+def test_a_refusal_slows_only_its_kind_of_write():
+    pacing, (old,) = Pacing(), pods(sharepod(), "")
+    new, other = [CreatePod("a", False), CreatePod("b", False)], DeletePod(old, "why")
+    pacing.record([(new[0], "quota"), (other, None)], 0)
+    assert (pacing.refusal, pacing.admit([*new, other], 0.4)) == ("quota", [other])
+    assert pacing.admit(new, 0.5) == new[:1]
+    for _ in range(20):
+        pacing.record([(new[0], "quota")], 0)
+    assert (pacing.admit(new, 59), pacing.admit(new, 60)) == ([], new[:1])
+    pacing.record([(new[0], None)], 60)
+    assert (pacing.refusal, pacing.admit(new, 60)) == (None, new)
+    pacing.record([(new[0], "quota")], 60)
+    assert (pacing.admit([], 61), pacing.refusal) == ([], None)
 
 
 CARDS = [Card(f"GPU-{n}", 1000, 80 * GIB) for n in range(3)]
@@ -227,3 +265,33 @@ def test_a_pod_that_no_node_takes_gives_its_turn_to_a_rival():
     assert [change.pod for change in placement.plan([stuck, rival], [], CARDS, turns, late)] == [
         rival
     ]
+
+
+def test_the_default_memory_does_not_shrink_with_what_another_master_leaves():
+    cards = [*CARDS, Card("GPU-lent", 1000, GIB, is_whole=False)]
+    (change,) = placement.plan([waiting("p", Share(request=500))], [], cards, {}, 0)
+    assert change.memory == 40 * GIB
+
+
+def test_a_device_that_no_plugin_wrote_is_no_card():
+    devices = [{"name": "bare"}, {"name": "odd", "attributes": {"type": {"string": "GPU"}}}]
+    assert views.cards({"spec": {"devices": devices}}) == []
+
+
+@pytest.mark.parametrize(
+    ("states", "cards", "refusal", "why", "reason"),
+    [
+        ([], CARDS, "quota", "1 of 1 replicas have no pod", "Refused"),
+        (["unplaced"], [], None, "no node offers a GPU", "NotAllReady"),
+        (["unplaced"], [Card("GPU-0", 1000, GIB)], None, "above the 1024Mi", "NotAllReady"),
+        (["unplaced"], CARDS, None, "kubectl describe pod", "NotAllReady"),
+        (["succeeded job"], CARDS, None, "", "Completed"),
+        ([""], [], None, "", "AllReady"),
+    ],
+)
+def test_the_conditions_say_what_is_missing(states, cards, refusal, why, reason):
+    owner = sharepod({"gpu_request": "1", "gpu_mem": "2Gi"})
+    described = status.describe(owner, list(pods(owner, *states)), {}, cards, {}, refusal, NOW)
+    *_, scheduled, ready = described["conditions"]
+    assert why in scheduled["message"]
+    assert (scheduled["status"], ready["reason"]) == (str(not why), reason)

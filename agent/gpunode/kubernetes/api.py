@@ -18,6 +18,7 @@ from lightkube import ConfigError, KubeConfig
 from lightkube.config import client_adapter
 
 from gpunode.errors import Invalid, Unavailable, explain
+from gpunode.kubernetes import decoding
 
 Object = dict[str, Any]
 
@@ -118,17 +119,16 @@ class Cluster:
             ) as response:
                 if response.is_error:
                     raise _refusal(response.status_code, await response.aread())
-                async for line in response.aiter_lines():
-                    event = msgspec.json.decode(line)
+                async for line in decoding.lines(response.aiter_bytes()):
+                    event = decoding.decode(line)
                     if event["type"] == "ERROR":
                         raise KubeError(event["object"]["message"], event["object"]["code"])
                     yield event["type"], event["object"]
 
-    async def create(self, kind: Kind, body: Object) -> Object:
+    async def create(self, kind: Kind, body: Object, *, dry_run: bool = False) -> Object:
         path = kind.path(body["metadata"].get("namespace"))
-        return await self._send(
-            "POST", path, _typed(kind, body), params={"fieldValidation": "Strict"}
-        )
+        params = {"fieldValidation": "Strict"} | ({"dryRun": "All"} if dry_run else {})
+        return await self._send("POST", path, _typed(kind, body), params=params)
 
     async def replace(self, kind: Kind, body: Object) -> Object:
         """It is refused with 409 if the object has changed since `metadata.resourceVersion`."""
@@ -163,7 +163,7 @@ class Cluster:
             )
             if response.is_error:
                 raise _refusal(response.status_code, response.content)
-            return msgspec.json.decode(response.content, type=Object)
+            return decoding.decode(response.content)
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:

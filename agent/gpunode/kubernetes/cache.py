@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Generic, TypeVar
@@ -14,6 +15,9 @@ log = structlog.get_logger()
 
 T = TypeVar("T")
 Key = tuple[str, str]
+
+_FIRST_PAUSE_SECONDS = 1.0
+_MAX_PAUSE_SECONDS = 5.0
 
 
 class Cache(Generic[T]):
@@ -67,19 +71,25 @@ class Cache(Generic[T]):
                 following.cancel()
 
     async def _follow(self) -> None:
-        complaint = None
+        complaint, pause = None, _FIRST_PAUSE_SECONDS
         while True:
+            listed = None
             try:
                 await self._list()
-                complaint = None
+                listed = time.monotonic()
                 while True:
+                    earliest = time.monotonic() + _FIRST_PAUSE_SECONDS
                     await self._watch()
+                    await asyncio.sleep(earliest - time.monotonic())  # a proxy may end each at once
             except KubeError as error:
                 self.is_current = False
+                if listed and time.monotonic() - listed > _MAX_PAUSE_SECONDS:  # it had recovered
+                    complaint, pause = None, _FIRST_PAUSE_SECONDS
                 if error.status != 410 and error.detail != complaint:  # 410: the watch expired
                     log.warning("cannot watch", kind=self._kind.name, cause=error.detail)
                 complaint = error.detail
-                await asyncio.sleep(random.uniform(0.5, 1.5))
+                await asyncio.sleep(pause * random.uniform(0.5, 1.5))
+                pause = min(pause * 2, _MAX_PAUSE_SECONDS)
 
     async def _list(self) -> None:
         entries: dict[Key, tuple[int, T]] = {}

@@ -42,7 +42,7 @@ class _Cards:
             for grant in claim.grants or ():
                 self._tenants[grant.gpu].append((claim.share or _UNTAGGED, grant))
         self._allowed: dict[Share, frozenset[str]] = {}
-        sizes = (card.memory for card in cards if card.time == WHOLE)
+        sizes = (card.memory for card in cards if card.is_whole)
         self._smallest = min(sizes, default=min((card.memory for card in cards), default=None))
 
     def memory(self, share: Share) -> int | None:

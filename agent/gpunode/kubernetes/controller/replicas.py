@@ -8,7 +8,7 @@ from gpunode.kubernetes.controller.views import ROLE_LABEL, TEMPLATE_LABEL, Pod,
 from gpunode.kubernetes.controller.wishes import Wish, shorten
 
 _MAX_NAME = 47  # with the template and a number, a pod's name is still a whole host name
-_FAILED_POD_REST = 10  # seconds from its creation, or one that fails at once would spin
+_LOST_POD_REST = 10  # seconds from its creation, or one that fails at once would spin
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,14 @@ class Relabel:
     is_spare: bool
 
 
-Change = CreatePod | DeletePod | Relabel
+@dataclass(frozen=True)
+class TryPod:
+    """Asks the API server whether it would make the pod."""
+
+    new: CreatePod
+
+
+Change = CreatePod | DeletePod | Relabel | TryPod
 
 
 def plan(
@@ -41,8 +48,10 @@ def plan(
     for pod in sorted(pods, key=_worth, reverse=True):
         if pod.is_leaving:
             continue
-        if pod.phase == "Failed" and now >= pod.created + _FAILED_POD_REST:
-            changes.append(DeletePod(pod, "it has failed"))
+        if pod.is_lost and now >= pod.created + _LOST_POD_REST:
+            changes.append(
+                DeletePod(pod, "it has failed" if pod.phase == "Failed" else "it has ended")
+            )
         elif pod.template == wish.template:
             current.append(pod)
         elif pod.is_ready and not pod.is_spare:
@@ -56,8 +65,8 @@ def plan(
     wanted = wish.replicas - len(outdated[:kept])
 
     active, rest = current[:wanted], current[wanted:]
-    poolable = sorted((p for p in rest if p.is_spare or p.node), key=_worth_as_spare, reverse=True)
-    spare = poolable[: wish.prewarm]
+    poolable = (pod for pod in rest if pod.is_spare or (pod.node and not pod.has_ended))
+    spare = sorted(poolable, key=_worth_as_spare, reverse=True)[: wish.prewarm]
     pooled = {pod.uid for pod in spare}
     changes += [Relabel(pod, False) for pod in active if _is_mislabelled(pod, wish, False)]
     changes += [Relabel(pod, True) for pod in spare if _is_mislabelled(pod, wish, True)]
@@ -68,6 +77,13 @@ def plan(
     roles = [False] * (wanted - len(active)) + [True] * (wish.prewarm - len(spare)) * is_served
     names = _free_names(owner, wish, {pod.name for pod in pods}, claims)
     return changes + [CreatePod(next(names), is_spare) for is_spare in roles]
+
+
+def trial(wish: Wish, changes: Sequence[Change]) -> TryPod | None:
+    """What must pass before the changes, lest a typo in the spec cost the pods that run."""
+    if not any(isinstance(c, DeletePod) and c.pod.template != wish.template for c in changes):
+        return None
+    return next((TryPod(change) for change in changes if isinstance(change, CreatePod)), None)
 
 
 def _outdated_to_keep(wish: Wish, current: Sequence[Pod]) -> int:

@@ -4,8 +4,10 @@ from collections.abc import Mapping, Sequence
 
 from gpunode.kubernetes.api import Object
 from gpunode.kubernetes.controller import objects
-from gpunode.kubernetes.controller.views import Claim, Pod, SharePod
+from gpunode.kubernetes.controller.views import Card, Claim, Pod, SharePod
+from gpunode.kubernetes.controller.wishes import Wish
 from gpunode.kubernetes.usage import ClaimUsage
+from gpunode.units import MIB
 
 Verdict = tuple[bool, str, str]  # whether a condition holds, its reason and its message
 
@@ -14,6 +16,7 @@ def describe(
     owner: SharePod,
     pods: Sequence[Pod],
     claims: Mapping[str, Claim],
+    cards: Sequence[Card],
     usage: Mapping[str, ClaimUsage],
     refusal: str | None,
     now: float,
@@ -26,7 +29,7 @@ def describe(
     held = {name: claims[name] for name in nodes if name in claims}
     gpus = {name: claim.grants[0].gpu for name, claim in held.items() if claim.grants}
     template = owner.wish and owner.wish.template
-    verdicts = _verdicts(owner, active, claims, refusal)
+    verdicts = _verdicts(owner, active, claims, cards, refusal)
     return {
         "observedGeneration": owner.generation,
         "selector": str(owner.wish.selector) if owner.wish else owner.status.get("selector", ""),
@@ -53,26 +56,54 @@ def failure(status: Object) -> tuple[str, str] | None:
 
 
 def _verdicts(
-    owner: SharePod, active: Sequence[Pod], claims: Mapping[str, Claim], refusal: str | None
+    owner: SharePod,
+    active: Sequence[Pod],
+    claims: Mapping[str, Claim],
+    cards: Sequence[Card],
+    refusal: str | None,
 ) -> dict[str, Verdict]:
     if owner.wish is None:
         return {
             "ReplicaFailure": (True, "InvalidSpec", str(owner.complaint)),
             "Ready": (False, "InvalidSpec", str(owner.complaint)),
         }
-    wanted, template = owner.wish.replicas, owner.wish.template
-    ready = sum(pod.is_ready and pod.template == template for pod in active)
-    unplaced = [pod for pod in active if not pod.node]
-    unclaimed = sum(pod.share is not None and pod.name not in claims for pod in unplaced)
-    waiting = f"{len(unplaced)} pods have no node; `kubectl describe pod` says why"
-    if unclaimed:
-        waiting = f"{unclaimed} pods wait for a card that has room and suits their tags"
-    counted = f"{ready} of {wanted} replicas are ready and up to date"
+    waiting = _why_unscheduled(owner.wish, active, claims, cards)
     failure = {"ReplicaFailure": (True, "Refused", refusal)} if refusal else {}
     return failure | {
-        "Scheduled": (False, "Waiting", waiting) if unplaced else (True, "AllScheduled", ""),
-        "Ready": (ready >= wanted, "AllReady" if ready >= wanted else "NotAllReady", counted),
+        "Scheduled": (False, "Waiting", waiting) if waiting else (True, "AllScheduled", ""),
+        "Ready": _readiness(owner.wish, active, refusal),
     }
+
+
+def _readiness(wish: Wish, active: Sequence[Pod], refusal: str | None) -> Verdict:
+    current = [pod for pod in active if pod.template == wish.template]
+    ready = sum(pod.is_ready for pod in current)
+    counted = f"{ready} of {wish.replicas} replicas are ready and up to date"
+    if ready >= wish.replicas:
+        return True, "AllReady", counted
+    if sum(pod.has_ended and not pod.is_lost for pod in current) >= wish.replicas:
+        return False, "Completed", "every replica has run to its end"
+    return False, "Refused" if refusal else "NotAllReady", counted
+
+
+def _why_unscheduled(
+    wish: Wish, active: Sequence[Pod], claims: Mapping[str, Claim], cards: Sequence[Card]
+) -> str | None:
+    unplaced = [pod for pod in active if not pod.node]
+    if not unplaced:
+        missing = wish.replicas - len(active)
+        return f"{missing} of {wish.replicas} replicas have no pod" if missing > 0 else None
+    counted = f"{len(unplaced)} of {len(active)} replicas have no node"
+    if wish.share and not cards:
+        return f"{counted}, as no node offers a GPU; see the logs of the gpunode-plugin pods"
+    if wish.share and (wish.share.memory or 0) > (most := max(card.memory for card in cards)):
+        return f"{counted}, as kubeshare/gpu_mem is above the {most // MIB}Mi of the largest card"
+    if any(pod.share and pod.name not in claims for pod in unplaced):
+        return (
+            f"{counted}; they wait for a card that has room and suits their tags, "
+            "or for another pod's tags to be settled"
+        )
+    return f"{counted}; `kubectl describe pod` says why"
 
 
 def _condition(owner: SharePod, kind: str, verdict: Verdict, now: float) -> Object:

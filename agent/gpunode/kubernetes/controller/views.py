@@ -1,5 +1,6 @@
 """The little that the controller keeps of each object in the cluster. All pure."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, TypeVar
@@ -51,10 +52,20 @@ class Pod(Named):
     node: str | None = None
     phase: str = "Pending"
     is_ready: bool = False
+    is_server: bool = True  # its restartPolicy is Always
 
     @property
     def is_spare(self) -> bool:
         return self.labels.get(ROLE_LABEL) == SPARE
+
+    @property
+    def has_ended(self) -> bool:
+        return self.phase in ("Succeeded", "Failed")
+
+    @property
+    def is_lost(self) -> bool:
+        """A server "succeeds" when its node shuts down, and a spare that has ended is not warm."""
+        return self.has_ended and (self.phase == "Failed" or self.is_server or self.is_spare)
 
     @property
     def template(self) -> str | None:
@@ -80,6 +91,7 @@ class Card:
     uuid: str
     time: int
     memory: int
+    is_whole: bool = True  # no other master has a share of it
 
 
 def sharepod(item: Object) -> SharePod:
@@ -105,6 +117,7 @@ def pod(item: Object) -> Pod:
         node=item["spec"].get("nodeName"),
         phase=status.get("phase", "Pending"),
         is_ready=conditions.get("Ready") == "True",
+        is_server=item["spec"].get("restartPolicy") == "Always",
     )
 
 
@@ -124,15 +137,16 @@ def claim(item: Object) -> Claim:
 
 def cards(item: Object) -> list[Card]:
     """Those of a ResourceSlice, without its MIG devices and placeholders."""
-    return [
-        Card(
-            device["attributes"]["uuid"]["string"],
-            int(quantity(device["capacity"][names.TIME]["value"])),
-            int(quantity(device["capacity"][names.MEMORY]["value"])),
-        )
-        for device in item["spec"].get("devices") or []
-        if device.get("attributes", {}).get("type") == {"string": "GPU"}
-    ]
+    found = []
+    for device in item["spec"].get("devices") or []:
+        with suppress(KeyError, Invalid):  # one that no plugin wrote
+            facts, sizes = device["attributes"], device["capacity"]
+            if facts["type"]["string"] == "GPU":
+                time, memory = (
+                    int(quantity(sizes[n]["value"])) for n in (names.TIME, names.MEMORY)
+                )
+                found.append(Card(facts["uuid"]["string"], time, memory, facts["whole"]["bool"]))
+    return found
 
 
 def _grant(result: Object) -> Grant:

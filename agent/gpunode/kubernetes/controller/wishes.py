@@ -15,12 +15,13 @@ from gpunode.kubernetes.controller.share import Share
 OWNER_LABEL = "gpunode.io/sharepod"
 _WHOLE_CARD = "nvidia.com/gpu"
 _MAX_LABEL = 63
+_MAX_DEPTH = 32  # a pod's spec has about 12 levels
 
 
 class _Resources(Struct):
-    limits: dict[str, Any] = {}
-    requests: dict[str, Any] = {}
-    claims: list[dict[str, Any]] = []
+    limits: dict[str, Any] | None = None
+    requests: dict[str, Any] | None = None
+    claims: list[dict[str, Any]] | None = None
 
 
 class _Container(Struct):
@@ -90,6 +91,8 @@ def read(sharepod: dict[str, Any]) -> Wish:
     labels = (metadata.get("labels") or {}) | selector.match_labels
     _require_usable(selector, labels, spec.prewarm)
     pod_spec = sharepod["spec"]["podSpec"]
+    if _is_deeper(pod_spec, _MAX_DEPTH):
+        raise Invalid(f"spec.podSpec is nested more than {_MAX_DEPTH} deep, which no pod is")
     return Wish(
         replicas=spec.replicas,
         prewarm=spec.prewarm,
@@ -105,9 +108,17 @@ def shorten(name: str, most: int) -> str:
     return name if len(name) <= most else f"{name[: most - 9].rstrip('.-')}-{_digest(name)}"
 
 
+def _is_deeper(value: object, levels: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    parts = value.values() if isinstance(value, dict) else value
+    return levels == 0 or any(_is_deeper(part, levels - 1) for part in parts)
+
+
 def _require_no_whole_card(pod: _PodSpec) -> None:
     for container in (*pod.containers, *(pod.init_containers or [])):
-        if (asked := container.resources) and _WHOLE_CARD in asked.limits | asked.requests:
+        asked = container.resources or _Resources()
+        if _WHOLE_CARD in (asked.limits or {}) | (asked.requests or {}):
             raise Invalid(f"a container asks for {_WHOLE_CARD} beside the share; remove one")
 
 

@@ -17,8 +17,9 @@ from gpunode.kubernetes.api import (
     tolerating,
 )
 from gpunode.kubernetes.controller import objects
+from gpunode.kubernetes.controller.pacing import Write
 from gpunode.kubernetes.controller.placement import OpenClaim, Withdraw
-from gpunode.kubernetes.controller.replicas import Change, CreatePod, DeletePod, Relabel
+from gpunode.kubernetes.controller.replicas import Change, CreatePod, DeletePod, Relabel, TryPod
 from gpunode.kubernetes.controller.views import SharePod
 from gpunode.kubernetes.controller.wishes import Wish
 from gpunode.kubernetes.controller.world import World
@@ -36,13 +37,21 @@ class Writer:
         self._world = world
         self._turns = asyncio.Semaphore(_WRITES_AT_ONCE)
 
-    async def change_pod(self, owner: SharePod, wish: Wish, change: Change) -> None:
+    async def make(self, owner: SharePod, write: Write) -> None:
+        if isinstance(write, OpenClaim | Withdraw):
+            await self._change_claim(write)
+        elif owner.wish:
+            await self._change_pod(owner, owner.wish, write)
+
+    async def _change_pod(self, owner: SharePod, wish: Wish, change: Change) -> None:
         cluster, pods = self._cluster, self._world.pods
         async with self._turns:
             with pods.writing():
                 match change:
                     case CreatePod():
                         pods.note(await cluster.create(POD, objects.pod(owner, wish, change)))
+                    case TryPod(new):
+                        await self._try(objects.pod(owner, wish, new))
                     case Relabel(pod):
                         with tolerating(404):
                             patch = objects.new_labels(wish, change)
@@ -52,7 +61,15 @@ class Writer:
                             gone = await cluster.delete(POD, pod.namespace, pod.name, uid=pod.uid)
                             pods.note(gone)  # it is marked as leaving, even if it has left
 
-    async def change_claim(self, change: OpenClaim | Withdraw) -> None:
+    async def _try(self, pod: Object) -> None:
+        try:
+            await self._cluster.create(POD, pod, dry_run=True)
+        except KubeError as error:
+            # Quotas are checked last, and the pods that it replaces will make room.
+            if "exceeded quota" not in error.detail:
+                raise
+
+    async def _change_claim(self, change: OpenClaim | Withdraw) -> None:
         cluster, claims = self._cluster, self._world.claims
         async with self._turns:
             with claims.writing():

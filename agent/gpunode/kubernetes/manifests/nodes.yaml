@@ -52,6 +52,7 @@ spec:
   matchConstraints:
     resourceRules:
       - {apiGroups: [""], apiVersions: [v1], resources: [nodes], operations: [UPDATE]}
+      - {apiGroups: [""], apiVersions: [v1], resources: [configmaps], operations: [CREATE, UPDATE]}
       - apiGroups: [resource.k8s.io]
         apiVersions: [v1]
         resources: [resourceslices]
@@ -62,11 +63,14 @@ spec:
         request.userInfo.username == "system:serviceaccount:" + $namespace + ":gpunode-plugin"
   variables:
     - {name: isNode, expression: request.kind.kind == "Node"}
+    - {name: isSlice, expression: request.kind.kind == "ResourceSlice"}
     - {name: new, expression: 'dyn(request.operation == "DELETE" ? oldObject : object)'}
     - {name: old, expression: dyn(oldObject)}
     - name: node
       expression: >-
-        variables.isNode ? request.name : variables.new.spec.?nodeName.orValue("")
+        variables.isNode ? request.name
+        : variables.isSlice ? variables.new.spec.?nodeName.orValue("")
+        : request.name.replace("usage-", "", 1)
   validations:
     - message: the plugin may write only for its own node
       # A pod's token names its node. One that an admin made for a kubeconfig may name none.
@@ -74,7 +78,9 @@ spec:
         request.userInfo.?extra[?"authentication.kubernetes.io/node-name"].orValue([])
         .all(own, own == variables.node)
     - message: the plugin may write only the slices of gpunode.io
-      expression: variables.isNode || variables.new.spec.driver == "gpunode.io"
+      expression: '!variables.isSlice || variables.new.spec.driver == "gpunode.io"'
+    - message: the plugin may write only the ConfigMap usage-NODE
+      expression: variables.isNode || variables.isSlice || request.name.startsWith("usage-")
     - message: the plugin may change only a node's kubeshare/gpu_info
       expression: >-
         !variables.isNode || variables.new.spec == variables.old.spec

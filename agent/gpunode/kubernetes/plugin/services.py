@@ -29,6 +29,7 @@ class Registration:
     def __init__(self, endpoint: Path) -> None:
         self._endpoint = endpoint
         self.was_refused = False
+        self.was_heard = False
 
     def __mapping__(self) -> dict[str, Handler]:
         return {
@@ -47,7 +48,7 @@ class Registration:
         }
 
     async def _note(self, status: Message) -> Object:
-        self.was_refused = not status.is_registered
+        self.was_heard, self.was_refused = True, not status.is_registered
         if self.was_refused:
             log.warning("the kubelet refuses the plugin", cause=status.error)
         else:

@@ -6,6 +6,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import structlog
 from grpclib.server import Server
 
 from gpunode.errors import Invalid, explain
@@ -14,8 +15,10 @@ from gpunode.kubernetes.plugin.complaints import Complaint
 from gpunode.kubernetes.plugin.services import Driver, Registration
 from gpunode.layout import socket_address
 
+log = structlog.get_logger()
+
 _CHECK_SECONDS = 1
-_AFTER_REFUSAL_SECONDS = 30
+_PATIENCE_SECONDS = 30
 
 
 class _Listener:
@@ -58,6 +61,7 @@ class Sockets:
         entry = kubelet_dir / "plugins_registry" / f"{names.DRIVER}-reg.sock"
         # In this order, as the kubelet dials the first as soon as it has seen the second.
         self._listeners = [_Listener(endpoint, driver), _Listener(entry, self._registration)]
+        self._kubelet_dir = kubelet_dir
         self._opened = 0.0
 
     async def open(self) -> None:
@@ -72,10 +76,14 @@ class Sockets:
 
     async def keep(self) -> None:
         """A new socket makes the kubelet register the plugin again."""
-        complaint = Complaint("cannot serve the kubelet")
+        complaint, has_warned = Complaint("cannot serve the kubelet"), False
         while True:
             await asyncio.sleep(_CHECK_SECONDS)
-            has_waited = time.monotonic() - self._opened > _AFTER_REFUSAL_SECONDS
+            has_waited = time.monotonic() - self._opened > _PATIENCE_SECONDS
+            if has_waited and not (self._registration.was_heard or has_warned):
+                advice = "the kubelet has not called, so GPU pods cannot start; check --kubelet-dir"
+                log.warning(advice, folder=str(self._kubelet_dir))
+                has_warned = True
             is_missing = any(listener.is_missing() for listener in self._listeners)
             if is_missing or complaint.cause or (self._registration.was_refused and has_waited):
                 with complaint.attempt():
