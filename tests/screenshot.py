@@ -86,13 +86,13 @@ def transfer_in_progress(node, source):
 def main():
     netns.isolate()
     with tempfile.TemporaryDirectory() as folder, busy_node(Path(folder)) as node, chromium() as b:
-        page = b.new_page(viewport={"width": 1360, "height": 800})
+        page = b.new_page(viewport={"width": 1360, "height": 970})
         page.goto(node.url)
         enter_token(page, node.token("reader"))
         vary_load(node, seconds=180)
         with transfer_in_progress(node, Path(folder, "source")):
-            page.locator("#buffers .meter").wait_for()
-            page.screenshot(path=REPOSITORY / "docs/status.png", full_page=True)
+            page.locator("#buffers .stack:not(.unknown)").wait_for()
+            page.screenshot(path=REPOSITORY / "docs/status.png")
 
 
 if __name__ == "__main__":

@@ -167,7 +167,7 @@ def _share(share: Share, names: dict[str, str]) -> Row:
         share.id,
         output.state(status.phase),
         ",".join(names.get(uuid, "gone") for uuid in status.gpus),
-        f"{spec.request * 100:g}% to {spec.limit * 100:g}%",
+        " to ".join(f"{part * 100:g}%" for part in sorted({spec.request, spec.limit})),
         _percent(status.usage.gpu),
         f"{output.size(status.usage.memory)} / {output.size(spec.memory)}",
     ]

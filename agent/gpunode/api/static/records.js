@@ -16,7 +16,7 @@ export function shareSection({ shares, gpus }) {
     Share: (share) => share.id,
     Phase: phase,
     GPU: ({ status }) => status.gpus.map((uuid) => names.get(uuid) ?? "gone").join(", "),
-    Time: ({ spec }) => `${fraction(spec.request)} to ${fraction(spec.limit)}`,
+    Time: ({ spec }) => [...new Set([spec.request, spec.limit])].map(fraction).join(" to "),
     Uses: ({ status }) => percent(status.usage.gpu),
     Memory: ({ spec, status }) => `${size(status.usage.memory)} of ${size(spec.memory)}`,
     Limits: ({ status }) => status.enforcement.time ?? UNKNOWN,
