@@ -41,7 +41,7 @@ def kube(cluster):
 
 
 def offered(kube):
-    devices = [device for found in kube.items(SLICES) for device in found["spec"]["devices"]]
+    devices = [d for found in kube.items(SLICES) for d in found["spec"]["devices"] or []]
     return {d["attributes"]["uuid"]["string"] for d in devices if d["name"].startswith("gpu-")}
 
 
@@ -216,7 +216,7 @@ def test_the_pods_within_a_quota_do_not_wait_for_those_beyond_it(kube):
     kube.create(SHAREPODS, sharepod("web", apart, replicas=8))
     until(lambda: sum("nodeName" in pod["spec"] for pod in pods(kube).values()) == 7, 30)
     until(lambda: "exceeded quota" in condition(kube, "web", "ReplicaFailure")["message"])
-    until(lambda: condition(kube, "web", "Scheduled")["message"] == "1 of 8 replicas have no pod")
+    until(lambda: "1 of 8 replicas have no pod" in condition(kube, "web", "Scheduled")["message"])
 
 
 def test_a_server_that_ended_with_its_node_is_replaced_and_a_finished_job_is_not(kube):

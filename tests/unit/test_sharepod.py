@@ -281,7 +281,7 @@ def test_a_device_that_no_plugin_wrote_is_no_card():
 @pytest.mark.parametrize(
     ("states", "cards", "refusal", "why", "reason"),
     [
-        ([], CARDS, "quota", "1 of 1 replicas have no pod", "Refused"),
+        ([], CARDS, "quota", "no pod; see also ReplicaFailure", "Refused"),
         (["unplaced"], [], None, "no node offers a GPU", "NotAllReady"),
         (["unplaced"], [Card("GPU-0", 1000, GIB)], None, "above the 1024Mi", "NotAllReady"),
         (["unplaced"], CARDS, None, "kubectl describe pod", "NotAllReady"),

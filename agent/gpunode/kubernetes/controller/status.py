@@ -68,6 +68,8 @@ def _verdicts(
             "Ready": (False, "InvalidSpec", str(owner.complaint)),
         }
     waiting = _why_unscheduled(owner.wish, active, claims, cards)
+    if waiting and refusal:
+        waiting += "; see also ReplicaFailure"
     failure = {"ReplicaFailure": (True, "Refused", refusal)} if refusal else {}
     return failure | {
         "Scheduled": (False, "Waiting", waiting) if waiting else (True, "AllScheduled", ""),
