@@ -4,7 +4,7 @@ import asyncio
 import os
 import ssl
 import threading
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
@@ -102,6 +102,38 @@ async def relay(job, server, *, cut_after=0, is_brief=False, tls=None):
         configure(job, url=server.url)
 
 
+@contextmanager
+def stub(job, status, body=b""):
+    """A server with one answer to everything, or none. Yields the paths asked for."""
+    paths = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            paths.append(self.path)
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            if status:
+                self.send_response(status)
+                self.end_headers()
+                self.wfile.write(body or b"<Nothing/>")
+
+        def do_HEAD(self):
+            self.do_GET()
+
+        def do_PUT(self):
+            self.do_GET()
+
+    class Server(HTTPServer):
+        request_queue_size = 128
+
+    with Server(("127.0.0.1", 0), Handler) as listener:
+        threading.Thread(target=listener.serve_forever, args=[0.01], daemon=True).start()
+        configure(job, url=f"http://127.0.0.1:{listener.server_port}")
+        try:
+            yield paths
+        finally:
+            listener.shutdown()
+
+
 async def test_a_tree_goes_out_and_comes_back(job, server, rclone):
     out = write(job.buffer / "out", {"a..b": "1", "é #%41?*/x y": "2", "empty": "", "run": "3"})
     (out / "run").chmod(0o750)
@@ -130,6 +162,7 @@ async def test_single_objects_lists_and_folder_markers(job, rclone):
         **dict.fromkeys(["one", "named", "listed", "all/one"], "1"),
         **dict.fromkeys(["tree/two", "all/sub/two"], "2"),
     }
+    assert (job.buffer / "all/hollow").is_dir()
     assert (job.buffer / "one").stat().st_mtime_ns == (job.shared / "up/one").stat().st_mtime_ns
     await job.run("out", ("one", "s3://lab/data/saved/"), ("one", "s3://lab/data/saved/renamed"))
     assert rclone("lsf", "lab:data/saved").split() == ["one", "renamed"]
@@ -169,10 +202,10 @@ async def test_an_outage_in_mid_download_fails_the_step_and_a_brief_one_does_not
     assert (job.buffer / "large").read_bytes() == data
 
 
-async def test_an_outage_in_mid_upload_loses_nothing_and_is_waited_out_once(job, server, rclone):
+async def test_an_outage_in_mid_upload_loses_nothing(job, server, rclone):
     write(job.buffer, {"large": os.urandom(40 * MIB)} | {f"many/{n}": "x" for n in range(300)})
     copies = [("large", "s3://lab/data/cut/"), ("many", "s3://lab/data/cut/many")]
-    async with relay(job, server, cut_after=10 * MIB), asyncio.timeout(15):
+    async with relay(job, server, cut_after=10 * MIB):
         with pytest.raises(Unavailable, match=r"s3://lab/data/cut/large: .*Connection refused"):
             await job.run("out", *copies, ("many", job.shared))
     assert obstore.list(server.bucket(), "cut").collect() == []
@@ -242,7 +275,7 @@ async def test_with_no_credentials_requests_are_unsigned_whatever_the_agent_has(
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", KEY)
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
     configure(job, credentials_file=None)
-    with pytest.raises(Forbidden, match="s3://lab/data/ready: the server answered 403"):
+    with pytest.raises(Forbidden, match=r"data/ready: the server answered 403.*are unsigned"):
         await job.run("in", ("s3://lab/public/ready", "open"), ("s3://lab/data/ready", "shut"))
     await job.run("in", ("s3://lab/public/ready", "open"))
     assert contents(job.buffer) == {"open": "yes"}
@@ -258,24 +291,82 @@ async def test_the_keys_stay_secret(job, server):
 
 
 async def test_a_listed_key_with_a_parent_segment_is_refused_by_name(job):
-    class Listing(BaseHTTPRequestHandler):
-        """SeaweedFS stores no such key, though Amazon's S3 does."""
-
-        def do_GET(self):
-            self.send_response(200)
-            self.end_headers()
-            self.wfile.write(
-                b"<ListBucketResult><Contents><Key>set/../../shared/out</Key><Size>1</Size>"
-                b"<LastModified>2026-01-01T00:00:00Z</LastModified></Contents></ListBucketResult>"
-            )
-
-    with HTTPServer(("127.0.0.1", 0), Listing) as stub:
-        threading.Thread(target=stub.serve_forever, args=[0.01], daemon=True).start()
-        configure(job, url=f"http://127.0.0.1:{stub.server_port}")
-        with pytest.raises(Invalid, match=r"the key 'set/\.\./\.\./shared/out' has"):
-            await job.run("in", ("s3://lab/data/set/", "."))
-        stub.shutdown()
+    # SeaweedFS stores no such key, though Amazon's S3 does.
+    listing = (
+        b"<ListBucketResult><Contents><Key>set/../../shared/out</Key><Size>1</Size>"
+        b"<LastModified>2026-01-01T00:00:00Z</LastModified></Contents></ListBucketResult>"
+    )
+    with stub(job, 200, listing), pytest.raises(Invalid, match=r"'set/\.\./\.\./shared/out' has"):
+        await job.run("in", ("s3://lab/data/set/", "."))
     assert contents(job.buffer) == contents(job.shared) == {}
+
+
+async def test_a_backslash_hides_no_parent_segment(job):
+    configure(job, buckets=["public"])
+    with pytest.raises(Invalid, match=r"has a '\.\.' segment"):
+        await job.run("in", (r"s3://lab/public/..\data\ready", "."))
+    write(job.buffer, {r"..\data\planted": "1"})
+    with pytest.raises(Invalid, match=r"has a '\.\.' segment"):
+        await job.run("out", (".", "s3://lab/public"))
+
+
+@pytest.mark.parametrize("key", ["url", "region", "credentials_file"])
+async def test_a_stray_character_in_config_is_neither_a_success_nor_a_hang(job, key):
+    keys = f"[default]\naws_secret_access_key = {SECRET}\naws_access_key_id = {KEY}\n  x = y\n"
+    spoilt = {
+        "url": "http://127.0.0.1:port",
+        "region": "us-east-1\n",
+        "credentials_file": str(write(job.shared, {"keys": keys}) / "keys"),
+    }
+    configure(job, **{key: spoilt[key]})
+    write(job.buffer, {"result": "1"})
+    for step in (("out", (".", "s3://lab/data/out")), ("in", ("s3://lab/data/ready", ".", "file"))):
+        with pytest.raises(Unavailable, match=r"stray character .* buffers\.s3\.lab") as raised:
+            await job.run(*step)
+        assert SECRET not in raised.value.detail
+
+
+async def test_a_wrong_endpoint_is_not_taken_for_an_outage(job, server):
+    write(job.buffer, {"result": "1"})
+    for status, words in {200: "is not what S3 would give", 301: "endpoint and region"}.items():
+        with stub(job, status), pytest.raises(Unavailable, match=words):
+            await job.run("out", (".", "s3://lab/data/out"))
+    configure(job, url=server.url.replace("http", "https"))
+    with pytest.raises(Unavailable, match="speaks no TLS"):
+        await job.run("out", (".", "s3://lab/data/out"))
+
+
+async def test_a_key_that_the_server_cannot_store_does_not_stop_the_others(job, server):
+    server.bucket().put("clash/taken/inner", b"1")
+    write(job.buffer, {"one": "1", "rest/two": "2"})
+    with pytest.raises(Unavailable, match=r"clash/taken: the server answered 500 [^(]*\(\w+\)$"):
+        await job.run("out", ("one", "s3://lab/data/clash/taken"), ("rest", "s3://lab/data/clash"))
+    assert server.bucket().get("clash/two").bytes() == b"2"
+
+
+@pytest.mark.parametrize("status", [500, 503, None])
+async def test_a_server_that_fails_every_request_is_not_asked_for_each_file(job, status):
+    write(job.buffer, {str(number): "x" for number in range(200)})
+    write(job.shared, {"list": "".join(f"{n} s3://lab/data/out/\n" for n in range(200))})
+    configure(job, patience=0.1)
+    with stub(job, status) as paths, pytest.raises(Unavailable, match="and 199 more"):
+        await job.run("out", (job.shared / "list", None, "list"))
+    assert len(set(paths)) <= 32
+
+
+async def test_a_directory_is_a_prefix_even_if_an_object_has_its_name(job, server):
+    server.bucket().put("twin", b"object")
+    write(job.buffer, {"out/inner": "1"})
+    await job.run("out", ("out", "s3://lab/data/twin//doubled"))
+    await job.run("in", ("s3://lab/data/twin", "back", "directory"))
+    assert contents(job.buffer / "back") == {"doubled/inner": "1"}
+
+
+async def test_metadata_that_cannot_be_read_is_named(job, rclone):
+    source = write(job.shared, {"signed": "1"}) / "signed"
+    rclone("copyto", "--header-upload", "X-Amz-Meta-Author: José", source, "lab:data/signed")
+    with pytest.raises(Invalid, match="signed: its metadata x-amz-meta-author is not ASCII"):
+        await job.run("in", ("s3://lab/data/signed", "."))
 
 
 def test_a_job_script_stages_through_an_agent(job, server):

@@ -326,3 +326,13 @@ def test_a_share_that_keeps_no_modes_still_takes_the_data(job, monkeypatch):
         monkeypatch.setattr(os, name, refusing(errno.EPERM))
     assert job.copy("out", (".", job.shared)) is None
     assert contents(job.shared) == {"sub/result": "data"}
+
+
+@pytest.mark.parametrize("spoilt", ["Copier.copy", "plan.pairs", "flushing"])
+def test_no_exception_passes_for_a_success(job, monkeypatch, spoilt):
+    def panic(*_, **__):
+        raise BaseException("a panic")
+
+    monkeypatch.setattr(f"gpunode.buffers.transfer.engine.{spoilt}", panic)
+    write(job.buffer, {"result": "1"})
+    assert job.copy("out", (".", job.shared)).detail == "the transfer failed: a panic"

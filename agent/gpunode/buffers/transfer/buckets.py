@@ -3,6 +3,7 @@
 import configparser
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -21,6 +22,9 @@ if TYPE_CHECKING:
     from obstore.store import ClientConfig, S3Config
 
 _KINDS: dict[str, type[Error]] = {"401": Forbidden, "403": Forbidden, "404": NotFound}
+_SILENCE = timedelta(seconds=60)
+# A server may answer 500 to one key, such as a prefix's name, and take all the others.
+_SERVER_ERRORS_IN_AN_OUTAGE = 16
 
 
 class Key(NamedTuple):
@@ -45,6 +49,7 @@ class Buckets:
         self._stores: dict[tuple[str, str], S3Store] = {}
         self._credentials: dict[str, S3Config] = {}
         self._faults: dict[str, str] = {}
+        self._server_errors: Counter[str] = Counter()
         self._authorities = _read_authorities()
         for name, endpoint in endpoints.items():
             try:
@@ -66,24 +71,46 @@ class Buckets:
         if (name, bucket) not in self._stores:
             keys = self._credentials[name]
             self._stores[name, bucket] = _connect(endpoint, bucket, keys, self._authorities)
-        return Key(self._stores[name, bucket], name, bucket, found.key.strip("/"))
+        key = re.sub("/+", "/", found.key).strip("/")  # as in a path
+        return Key(self._stores[name, bucket], name, bucket, key)
 
     @contextmanager
     def asking(self, verb: str, key: Key) -> Iterator[None]:
         """After one outage the endpoint is left alone, or each file would wait it out again."""
         if key.endpoint in self._faults:
             raise Unavailable(self._faults[key.endpoint])
+        if ".." in key.name.replace("\\", "/").split("/"):  # some servers read \ as /
+            raise Invalid(f"cannot {verb} {key}: its key has a '..' segment")
+        section = f"buffers.s3.{key.endpoint}"
         try:
             yield
         except (BaseError, FileNotFoundError, ValueError) as error:
-            kind, cause = _diagnose(str(error), is_about_name=isinstance(error, ValueError))
+            kind, cause = _diagnose(str(error), section, is_name=isinstance(error, ValueError))
+            if kind is Forbidden and self._endpoints[key.endpoint].credentials_file is None:
+                cause += f"; requests are unsigned, as {section} has no credentials_file"
             failure = kind(f"cannot {verb} {key}: {cause}")
-            if kind is Unavailable and not re.match(r"the server answered 4", cause):
+            if self._is_outage(key.endpoint, cause):
                 self._faults.setdefault(key.endpoint, failure.detail)
             raise failure from None
+        except BaseException as error:
+            if type(error).__name__ != "PanicException":  # obstore does not export it
+                raise
+            self._faults[key.endpoint] = detail = (
+                f"cannot {verb} {key}: no valid request can be made; look for a stray character "
+                f"in the endpoint, region or credentials_file of {section}"
+            )
+            raise Unavailable(detail) from None
+
+    def _is_outage(self, endpoint: str, cause: str) -> bool:
+        if cause.startswith("the server answered 500"):
+            self._server_errors[endpoint] += 1
+            return self._server_errors[endpoint] >= _SERVER_ERRORS_IN_AN_OUTAGE
+        return cause.startswith(
+            ("the endpoint is out", "the server answered 5", "the server answered 429")
+        )
 
 
-def _diagnose(text: str, *, is_about_name: bool) -> tuple[type[Error], str]:
+def _diagnose(text: str, section: str, *, is_name: bool) -> tuple[type[Error], str]:
     """obstore has one exception type for most failures, with the facts in its text."""
     summary, _, debug = text.partition("\n\nDebug source:")
     if status := re.search(r"status code: ((\d{3})[^:]*)", summary):
@@ -96,12 +123,22 @@ def _diagnose(text: str, *, is_about_name: bool) -> tuple[type[Error], str]:
         return Invalid, (
             f"the key {name[1]!r:.300} has an empty, '.' or '..' segment, or a control character"
         )
-    if is_about_name:
+    if is_name:
         return Invalid, "an object's key must be UTF-8"
+    if "redirect without LOCATION" in summary:
+        return Unavailable, f"the bucket is elsewhere; check the endpoint and region of {section}"
+    if field := re.search(r'Metadata value for "+(.*?)"', summary):
+        return Invalid, f"its metadata {field[1]} is not ASCII; store the object without it"
+    words = " ".join(summary.removeprefix("Generic S3 error:").split())[-300:]
     # The innermost cause, such as "Connection refused", is only in the part for debugging.
-    causes = re.findall(r'message: "(.+)"|\b(TimedOut|IncompleteBody|UnknownIssuer)\b', debug)
-    cause = "".join(causes[-1]) if causes else " ".join(summary.split())[-300:]
-    return Unavailable, f"the endpoint is out of reach: {cause}"
+    causes = re.findall(
+        r'message: "(.+)"|\b(TimedOut|IncompleteBody)\b|InvalidCertificate\(\s*(\w+)', debug
+    )
+    if "HTTP error" not in summary and not causes:
+        return Unavailable, f"the answer is not what S3 would give: {words}"
+    if "InvalidContentType" in debug:
+        return Unavailable, f"the endpoint is out of reach: it speaks no TLS; check {section}"
+    return Unavailable, f"the endpoint is out of reach: {''.join(causes[-1]) if causes else words}"
 
 
 def _connect(
@@ -113,7 +150,7 @@ def _connect(
         config={"endpoint": endpoint.url.rstrip("/"), "region": endpoint.region, **credentials},
         client_options={
             "allow_http": endpoint.url.startswith("http://"),
-            "read_timeout": 3 * patience,
+            "read_timeout": _SILENCE,
             "timeout": timedelta(hours=1),
             **authorities,
         },

@@ -37,9 +37,9 @@ class Engine:
             self._s3 = s3.S3Route(order, self._landing, tally)
 
     def copy(self) -> None:
-        with flushing(self._order.env.values() if self._order.direction == "in" else ()):
-            self._copy_pairs()
-        with self._tally.recording():
+        with self._tally.recording():  # all of it, since to record nothing is to succeed
+            with flushing(self._order.env.values() if self._order.direction == "in" else ()):
+                self._copy_pairs()
             self._tally.check()
             self._landing.sync()
         self._tally.finish()

@@ -34,20 +34,17 @@ class S3Route:
 
     def count(self, pair: Pair, counted: Tally) -> None:
         key = self._buckets.find(pair.source)
-        single = None if _is_prefix(pair.source) else self._downloader.look(key)
+        single = None if _is_prefix(pair) else self._downloader.look(key)
         for found in [single] if single else self._downloader.objects(key):
             counted.add(skipped=found.size, files=1)
 
     def _is_object(self, pair: Pair) -> bool:
-        if _is_prefix(pair.source):
+        if _is_prefix(pair):
             plan.require_type(pair.source, pair.type, "directory")
             return False
         if pair.type == "file":
             return True  # the thread that copies it will see
-        if self._downloader.look(self._buckets.find(pair.source)) is None:
-            return False
-        plan.require_type(pair.source, pair.type, "file")
-        return True
+        return self._downloader.look(self._buckets.find(pair.source)) is not None
 
     def _download_file(self, pair: Pair) -> None:
         self._tally.check()
@@ -70,6 +67,10 @@ class S3Route:
             for found in self._downloader.objects(prefix):
                 self._tally.check()
                 self.crew.submit(partial(self._downloader.copy_below, prefix, found, top))
+        except Missing:
+            if pair.type and self._downloader.look(prefix):
+                plan.require_type(pair.source, pair.type, "file")
+            raise
         finally:
             self.crew.wait()
             os.close(top.folder)
@@ -97,5 +98,6 @@ class S3Route:
             self._uploader.copy(source, found, self._buckets.find(pair.destination), is_new=False)
 
 
-def _is_prefix(url: str) -> bool:
-    return url.endswith("/")
+def _is_prefix(pair: Pair) -> bool:
+    """Even if an object has the same name, or the keys may not ask whether one has."""
+    return pair.type == "directory" or pair.source.endswith("/")

@@ -102,7 +102,9 @@ class Tally:
             pass
         except Error as error:
             self.fail(error, source)
-        except Exception as error:
+        except GeneratorExit:
+            raise
+        except BaseException as error:  # a panic in a Rust library is no `Exception`
             self.fail(Unavailable(f"the transfer failed: {explain(error)}"))
 
     def progress(self) -> Progress:
