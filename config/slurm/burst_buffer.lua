@@ -72,7 +72,9 @@ function slurm_bb_get_status(uid)
     return hook("get_status", tostring(uid):match("^%d+$") or "")
 end
 
+-- slurmctld starts to wait only after it has sent the request, and can miss an instant answer.
 local function succeed()
+    os.execute("sleep 0.5")
     return slurm.SUCCESS
 end
 

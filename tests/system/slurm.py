@@ -1,8 +1,11 @@
 """Debian's Slurm with munge, two slurmd and two agents, using the files in config/slurm."""
 
 import os
+import shlex
 import shutil
+import stat
 import subprocess
+import sys
 import tempfile
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -26,11 +29,11 @@ _AGENT = QUICK | {
 _SLURM_CONF = """
 ClusterName=test
 SlurmctldHost=localhost
-SlurmUser=root
-AuthInfo=socket={folder}/munge/socket,cred_expire=5
+SlurmUser=slurm
+AuthInfo=socket={folder}/munge/socket,cred_expire=10
 StateSaveLocation={folder}/state
 SlurmdSpoolDir={folder}/spool/%n
-SlurmctldPidFile={folder}/slurmctld.pid
+SlurmctldPidFile={folder}/state/pid
 SlurmdPidFile={folder}/%n.pid
 MessageTimeout=60
 MailProg=/bin/true
@@ -53,7 +56,10 @@ PartitionName=all Nodes=ALL Default=YES State=UP
 _HOOK_GATE = """#!/bin/sh
 gate={folder}/gates/$4.$5
 case $4 in job_teardown) call="$4($6)" ;; *) call=$4 ;; esac
-if [ -e "$gate.fail" ]; then echo "the test fails this hook"; false; else {gpunode} "$@"; fi
+if [ -e "$gate.fail" ]
+then sleep 0.5; echo "the test fails this hook"; false
+else {gpunode} "$@"
+fi
 status=$?
 echo "$5 $call" >>{folder}/calls
 while [ -e "$gate.stall" ]; do sleep 0.5; done
@@ -70,7 +76,10 @@ class Cluster:
         self._daemons = {}
         for name in ("munge", "state", "gates", "jobs", "root", *(f"spool/{n}" for n in NODES)):
             (folder / name).mkdir(parents=True)
+        (folder / "adapter").mkdir(mode=0o700)
         (folder / "calls").touch()
+        for name in ("state", "adapter", "calls"):
+            shutil.chown(folder / name, "slurm")
         self._write_adapter_files()
         self._write_slurm_files(bare)
         self._write_health_check()
@@ -85,6 +94,8 @@ class Cluster:
         self._launch("munged", f"munged --foreground --socket={munge}/socket {files}")
         until((munge / "socket").exists)
         assert self.gpunode("pools").returncode == 0
+        # SlurmUser cannot write bytecode, and would compile the hooks at each call.
+        self.run(sys.executable, "-c", "import gpunode.slurm.hooks, gpunode.slurm.lifecycle")
         self.start_controller()
         for node, agent in self.agents.items():
             # As on real nodes, one path leads each slurmd and its jobs to their own agent.
@@ -93,7 +104,8 @@ class Cluster:
         until(lambda: self.run("sinfo", "-hN", "-o%T").split() == ["idle"] * len(NODES), 60)
 
     def start_controller(self):
-        self._launch("slurmctld", "slurmctld -D")
+        as_slurm = "setpriv --reuid=slurm --regid=slurm --init-groups slurmctld -D"
+        self._launch("slurmctld", " && ".join([*_show_gpunode(self.folder / "shown"), as_slurm]))
         until(lambda: "UP" in self.attempt("scontrol", "ping").stdout)
 
     def stop_controller(self):
@@ -119,6 +131,9 @@ class Cluster:
 
     def gpunode(self, *arguments):
         return gpunode("slurm", *arguments, "--settings", self.settings, env=self.env)
+
+    def call_hook(self, *arguments):
+        self.attempt(self.folder / "gate", "slurm", "hook", self.settings, *map(str, arguments))
 
     def job(self):
         folder = Path(tempfile.mkdtemp(dir=self.folder / "jobs"))
@@ -158,10 +173,13 @@ class Cluster:
         for node, agent in self.agents.items():
             agent.wait_for_event("ready")
             agent.listen = agent.url.removeprefix("http://")  # the same after a restart
-            overrides[node] = {"url": agent.url, "token_file": str(agent.layout.admin_token)}
+            overrides[node] = {"url": agent.url}
+            token = shutil.copy(agent.layout.admin_token, self.folder / f"{node}.token")
+            shutil.chown(token, "slurm")
         settings = {
             "nodes": "n[1-2]",
             "overrides": overrides,
+            "token_file": f"{self.folder}/{{node}}.token",
             "patience": 0,
             "state": f"{self.folder}/adapter",
             "agent_root": f"{self.folder}/root",
@@ -200,6 +218,28 @@ class Cluster:
     def _write_program(self, name, text):
         (self.folder / name).write_text(text)
         (self.folder / name).chmod(0o755)
+
+
+def _show_gpunode(stash):
+    """Mounts that let SlurmUser run a checkout or a Python in a private folder, such as /root.
+
+    They are for slurmctld's own mount namespace, where that folder then holds nothing else.
+    """
+    needed = {Path(it).resolve() for it in (sys.base_prefix, sys.prefix, REPOSITORY / "agent")}
+    shut = {
+        path: [parent for parent in path.parents if not parent.stat().st_mode & stat.S_IXOTH]
+        for path in needed
+    }
+    hidden = {path: stash / str(index) for index, path in enumerate(needed) if shut[path]}
+    covers = {shut[path][-1] for path in hidden}
+
+    def bind(source, target):
+        return [["mkdir", "-p", target], ["mount", "--rbind", source, target]]
+
+    commands = [step for path, kept in hidden.items() for step in bind(path, kept)]
+    commands += [["mount", "-t", "tmpfs", "-o", "mode=755", "tmpfs", cover] for cover in covers]
+    commands += [step for path, kept in hidden.items() for step in bind(kept, path)]
+    return [shlex.join(map(str, command)) for command in commands]
 
 
 @contextmanager

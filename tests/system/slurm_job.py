@@ -48,6 +48,28 @@ class Job:
     def cancel(self, *options):
         assert self.cluster.as_user("scancel", *options, str(self.id)).returncode == 0
 
+    def cancel_to_teardown(self, *options, hurry=True):
+        """Waits for the hooks that follow a cancel, and calls any that Slurm has lost.
+
+        A cancel kills the job's hooks from one thread and starts the next from another, so now and
+        then it kills that one too. What operators do about that has tests of its own.
+        """
+        teardown = ("job_teardown", self.id, str(hurry).lower())
+        call = f"job_teardown({teardown[-1]})"
+        first = "teardown" if hurry else "(post_run|data_out)"
+        killed = re.compile(f"{first} for JobId={self.id} terminated")
+        before = self.calls().count(call)
+        self.cancel(*options)
+        self.wait(
+            lambda: (
+                self.calls().count(call) > before or killed.search(self.cluster.log("slurmctld"))
+            )
+        )
+        if self.calls().count(call) == before:
+            if not hurry:
+                self.cluster.call_hook("data_out", self.id)
+            self.cluster.call_hook(*teardown)
+
     def show(self):
         return self.cluster.run("scontrol", "show", "job", self.id)
 

@@ -1,10 +1,13 @@
 """Jobs under real Slurm. The stories share a cluster and run side by side; each is one test."""
 
 import json
+import re
+import textwrap
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.support.agent import REPOSITORY
 from tests.system.slurm import NOBODY, NODES, running_cluster
 from tests.system.slurm_job import COMPUTE, LINGER, STAGED
 
@@ -74,8 +77,7 @@ def cancelling_a_requeued_job_does_not_give_up_its_last_run(job):
     job.control("requeue")
     job.wait_for_call("data_out")
     job.wait(lambda: "COMPLETING" not in job.show())  # until then, a cancel calls no hook
-    job.cancel()
-    job.wait_for_call("job_teardown(true)")
+    job.cancel_to_teardown()
     job.lift("data_out.stall")
     [(_, kept)] = job.buffers()
     assert job.cluster.gpunode("save", kept["id"]).returncode == 0
@@ -91,6 +93,18 @@ def a_failed_setup_holds_the_job_and_a_release_starts_again(job):
     job.wait_for_teardown()
     assert job.calls() == ["setup", "job_teardown(true)", *WHOLE]
     assert job.read() == "DATA"
+
+
+@story
+def the_first_job_of_the_manual_works_as_written(job):
+    manual = (REPOSITORY / "docs/slurm.md").read_text()
+    [commands] = re.findall(r"(?ms)^ +echo hello.*?^ +EOF$", manual)
+    (job.folder / "input").unlink()
+    answer = job.cluster.as_user("sh", "-ec", textwrap.dedent(commands), cwd=job.folder)
+    assert answer.returncode == 0, answer.stderr
+    job.id = int(answer.stdout.split()[-1])
+    job.wait_for_teardown()
+    assert job.read() == "HELLO\n"
 
 
 @story
@@ -198,33 +212,45 @@ def a_cancel_in_data_in_frees_the_buffer(job):
     job.submit(STAGED + COMPUTE, "--nodelist=n2", gates=["data_in.stall"]).wait_for_call("data_in")
     assert job.phases() == [("n2", "staged-in")]
     assert "JobState=PENDING" in job.show()
+    job.cancel_to_teardown()
+    assert job.buffers() == []
+
+
+@story
+def reconcile_frees_a_cancelled_job_whose_teardown_never_ran(job):
+    gates = ["data_in.stall", "job_teardown.fail", "job_teardown.stall"]
+    job.submit(STAGED + COMPUTE, "--nodelist=n2", gates=gates).wait_for_call("data_in")
+    assert job.phases() == [("n2", "staged-in")]
     job.cancel()
-    job.wait_for_teardown(hurry=True)
+    job.wait_to_show("BurstBufferState=teardown")
+    assert job.cluster.gpunode("reconcile").returncode == 0
+    assert job.buffers() == []
+    job.lift("job_teardown.fail")
+    job.lift("job_teardown.stall")
 
 
 @story
 def a_cancel_in_pre_run_frees_the_buffer(job):
     job.submit(gates=["pre_run.stall"]).wait_for_call("pre_run")
     assert [phase for _, phase in job.phases()] == ["running"]
-    job.cancel()
-    job.wait_for_teardown(hurry=True)
+    job.cancel_to_teardown()
+    assert job.buffers() == []
 
 
 @story
 def a_cancelled_job_is_saved_with_what_it_writes_as_it_ends(job):
     checkpoint = "trap 'trap \"\" TERM; sleep 3; echo last >$DW_JOB_STRIPED/result; exit' TERM\n"
     job.submit(STAGED + COMPUTE + checkpoint + LINGER).wait_for_file("started")
-    job.cancel()
-    job.wait_for_teardown()
-    assert job.calls() == WHOLE
+    job.cancel_to_teardown(hurry=False)
+    assert (job.calls(), job.buffers()) == (WHOLE, [])
     assert job.read() == "last\n"
 
 
 @story
 def a_cancel_with_hurry_gives_up_the_results(job):
     job.submit(STAGED + COMPUTE + LINGER).wait_for_file("started")
-    job.cancel("--hurry")
-    job.wait_for_teardown(hurry=True)
+    job.cancel_to_teardown("--hurry")
+    assert job.buffers() == []
     assert job.calls() == [*WAY_IN, "job_teardown(true)"]
     assert not job.has("result")
 
@@ -245,8 +271,8 @@ def a_failed_paths_holds_the_buffer_until_the_job_is_cancelled(job):
     job.submit(STAGED + COMPUTE, "--nodelist=n2", gates=["paths.fail"]).wait_for_call("paths")
     job.wait_to_show("Priority=0")
     assert job.phases() == [("n2", "staged-in")]
-    job.cancel()
-    job.wait_for_teardown(hurry=True)
+    job.cancel_to_teardown()
+    assert job.buffers() == []
 
 
 @story

@@ -5,7 +5,9 @@ import shutil
 
 import pytest
 
+from gpunode.models import Needs
 from gpunode.sim import faults
+from gpunode.slurm.records import Attempt, Records
 from tests.support.agent import gpunode
 from tests.support.waiting import until
 from tests.system.slurm import NOBODY, running_cluster
@@ -41,8 +43,8 @@ def test_an_allocated_job_takes_the_room_of_jobs_that_wait_for_its_node(cluster)
         job.wait_to_show("BurstBufferState=staged-in")
         assert job.phases() == [("n1", "staged-in")]
     assert "Size=6656MiB" in cluster.run("scontrol", "show", "burst")
-    cancelled.cancel()
-    cancelled.wait_for_teardown(hurry=True)
+    cancelled.cancel_to_teardown()
+    assert cancelled.buffers() == []
 
     urgent = cluster.job().submit(STAGED + COMPUTE, "--exclude=n2", "--exclusive", size="6G")
     urgent.wait_to_show("BurstBufferState=staged-in")
@@ -88,11 +90,33 @@ def test_without_teardown_failure_a_failed_step_keeps_the_buffer_until_a_cancel(
     unwritable.cancel()
     assert reconcile(cluster) == {}
     assert unreadable.phases() + unwritable.phases() == [("n1", "failed"), ("n2", "failed")]
-    unreadable.cancel()
-    unwritable.cancel("--hurry")
-    unreadable.wait_for_teardown(hurry=True)
-    unwritable.wait_for_teardown(hurry=True)
+    unreadable.cancel_to_teardown()
+    unwritable.cancel_to_teardown("--hurry")
     cluster.require_no_leak()
+
+
+def test_results_are_saved_by_hand_where_slurm_has_lost_the_stage_out(cluster):
+    job = cluster.job().submit(STAGED + COMPUTE + LINGER, gates=["data_out.fail"])
+    job.wait_for_file("started")
+    [(_, buffer)] = job.buffers()
+    assert f"job {job.id} is RUNNING" in cluster.gpunode("save", buffer["id"]).stderr
+    job.tell("finish")
+    job.wait_to_show("JobState=STAGE_OUT")
+    assert cluster.gpunode("save", buffer["id"]).returncode == 0
+    assert job.read() == "DATA"
+    job.wait_to_show("the test fails this hook")
+    job.cancel_to_teardown("--hurry")
+    cluster.require_no_leak()
+
+
+def test_save_claims_no_success_for_a_buffer_that_is_gone(cluster):
+    facts = {"job": 902, "uid": NOBODY, "gid": NOBODY, "needs": Needs(), "nodes": ["n1"]}
+    gone = Attempt(buffer_id="slurm.test.902.0000", unsaved=True, ended=True, **facts)
+    Records(cluster.folder / "adapter").save(gone)
+    answer = cluster.gpunode("save", gone.buffer_id)
+    assert reconcile(cluster) == {gone.buffer_id: "freed"}
+    assert answer.returncode == 1
+    assert "nothing was saved" in answer.stderr
 
 
 def test_an_xid_drains_the_node_and_only_our_own_drain_is_taken_back(cluster):

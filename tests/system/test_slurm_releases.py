@@ -31,7 +31,7 @@ hostnames) echo "$3" ;;
 config) printf 'ClusterName = new\\nStateSaveLocation = /\\n' ;;
 esac
 """
-SQUEUE = "#!/bin/sh\necho '7|RUNNING|nobody|7|N/A|N/A|N/A|0||n1|N/A|1-02:03:04|'\n"
+SQUEUE = "#!/bin/sh\necho '7|RUNNING|nobody|7|N/A|N/A|N/A|0||n1|N/A|1-02:03:04|running|'\n"
 
 
 @pytest.fixture

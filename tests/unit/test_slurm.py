@@ -8,7 +8,7 @@ from gpunode import strict
 from gpunode.buffers.directives import parse
 from gpunode.errors import Invalid, Unavailable
 from gpunode.models import Buffer, BufferFailure, BufferSpec, BufferStatus, Copy, Needs
-from gpunode.slurm import scripts, settings, stage_out
+from gpunode.slurm import lifecycle, scripts, settings, stage_out
 from gpunode.slurm.commands import Slurm
 from gpunode.slurm.records import Attempt, Records, job_of, new_buffer_id
 from gpunode.units import GIB
@@ -112,6 +112,49 @@ def test_a_damaged_record_is_an_error_and_not_an_absence(tmp_path):
     assert records.current(1).job == 1
     with pytest.raises(Unavailable, match="is damaged"):
         records.attempts()
+
+
+def scripted_squeue(folder, *answers):
+    """Each call runs the next answer."""
+    cases = "".join(f"{count}) {answer} ;;\n" for count, answer in enumerate(answers, 1))
+    script = f"#!/bin/sh\necho >>$0.calls\ncase $(wc -l <$0.calls) in\n{cases}esac\n"
+    (folder / "squeue").write_text(script)
+    (folder / "squeue").chmod(0o755)
+    return folder
+
+
+def row(state, restarts=0):
+    return f"echo '7|{state}|ann|7|N/A|N/A|N/A|{restarts}||n1|N/A|1:00|teardown|'"
+
+
+def test_a_silent_slurmctld_is_asked_again_but_a_refusal_stands(tmp_path):
+    silence = "echo Socket timed out on send/recv operation >&2; exit 1"
+    refusal = "echo Invalid job id specified >&2; exit 1"
+    slurm = Slurm(scripted_squeue(tmp_path, silence, row("RUNNING"), refusal), patience=60)
+    assert slurm.job(7).state == "RUNNING"
+    with pytest.raises(Unavailable, match="Invalid job id"):
+        slurm.job(7)
+
+
+@pytest.mark.parametrize(
+    ("answers", "is_kept"),
+    [
+        ([row("COMPLETING"), row("CANCELLED")], False),
+        ([row("STAGE_OUT")], False),
+        ([row("COMPLETING"), row("COMPLETED")], True),
+        ([row("RUNNING")], True),
+        ([row("CANCELLED", restarts=1)], True),
+        (["exit 1"], True),
+    ],
+)
+def test_a_hurried_teardown_gives_up_results_only_for_their_owner(tmp_path, answers, is_kept):
+    records = Records(tmp_path)
+    facts = {"job": 7, "uid": 1, "gid": 1, "needs": Needs(), "unsaved": True}
+    records.save(Attempt(buffer_id=new_buffer_id("c", 7), **facts))
+    programs = scripted_squeue(tmp_path, *answers)
+    site = settings.Settings(nodes="n1", state=tmp_path, slurm_bin=programs)
+    lifecycle.run(site, "job_teardown", ["7", "true"])
+    assert [it.unsaved for it in records.attempts()] == ([True] if is_kept else [])
 
 
 @pytest.mark.parametrize("hostlist", ["/etc/passwd", "--help", "a b"])

@@ -12,7 +12,7 @@ from gpunode.cli import output
 from gpunode.cli.connection import with_client
 from gpunode.cli.options import DryRun, Id, command_group
 from gpunode.client import Client
-from gpunode.errors import Unavailable
+from gpunode.errors import NotFound, Unavailable
 from gpunode.slurm import leftovers, node, settings, stage_out
 from gpunode.slurm.commands import Slurm
 from gpunode.slurm.site import Site, summarise
@@ -96,6 +96,8 @@ def save(buffer_id: Id, file: SettingsFile = settings.SYSTEM_SETTINGS) -> None:
         attempt = leftovers.find_kept(site, buffer_id)
         if attempt.unsaved:
             attempt.nodes = list(await stage_out.look(site, attempt))
+            if not attempt.nodes:
+                raise NotFound(f"no node has {buffer_id} any more, so nothing was saved")
             await stage_out.save(site, attempt)
         await stage_out.free(site, attempt)
 

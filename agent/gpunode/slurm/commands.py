@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
@@ -12,9 +13,10 @@ from gpunode.host import programs
 # No field here is free text, so no user can forge a row.
 _FIELDS = (
     "JobID State UserName ArrayJobID ArrayTaskID HetJobID HetJobOffset RestartCnt "
-    "ReqNodes NodeList StartTime TimeLimit"
+    "ReqNodes NodeList StartTime TimeLimit BurstBufferState"
 )
 _NOT_OVER = ("PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "STOPPED", "RESIZING", "REQUEUE")
+_NO_ANSWER = re.compile("timed out|Unable to contact|did not finish|Zero Bytes|standby mode")
 
 
 class Job(NamedTuple):
@@ -30,10 +32,16 @@ class Job(NamedTuple):
     nodes: str
     start: datetime | None
     time_limit: int | None
+    buffer_state: str
 
     @property
     def is_over(self) -> bool:
+        """Its processes may still be ending."""
         return not self.state.startswith(_NOT_OVER)
+
+    @property
+    def is_completing(self) -> bool:
+        return self.state == "COMPLETING"
 
 
 class Cluster(NamedTuple):
@@ -42,7 +50,11 @@ class Cluster(NamedTuple):
 
 
 class Slurm:
-    def __init__(self, programs_folder: Path | None = None, conf: Path | None = None) -> None:
+    def __init__(
+        self, programs_folder: Path | None = None, conf: Path | None = None, patience: float = 0
+    ) -> None:
+        """For `patience` seconds, a command that slurmctld does not answer is run again."""
+        self._patience = patience
         self._folder = programs_folder
         self._env = {"SLURM_TIME_FORMAT": "%s"}
         if named := conf or os.environ.get("SLURM_CONF"):
@@ -66,6 +78,14 @@ class Slurm:
         if job := self.jobs(f"--jobs={job_id}").get(job_id):
             return job
         raise NotFound(f"squeue does not list job {job_id}")
+
+    def job_once_quiet(self, job_id: int) -> Job:
+        """Waits while it is COMPLETING, a state that hides how it ended."""
+        pause = 0.2
+        while (job := self.job(job_id)).is_completing:
+            time.sleep(pause)
+            pause = min(pause * 1.5, 5)
+        return job
 
     def job_name(self, job_id: int) -> str:
         rows = (row.partition("|") for row in self._squeue(f"--jobs={job_id}", "--format=%A|%j"))
@@ -98,7 +118,14 @@ class Slurm:
 
     def _run(self, name: str, *arguments: str) -> str:
         program = str(self._folder / name) if self._folder else name
-        return programs.run(program, *arguments, deadline=50, env=self._env)
+        give_up = time.monotonic() + self._patience
+        while True:
+            try:
+                return programs.run(program, *arguments, deadline=50, env=self._env)
+            except programs.ProgramFailed as error:
+                if not _NO_ANSWER.search(error.detail) or time.monotonic() >= give_up:
+                    raise
+            time.sleep(1)
 
 
 def _parse_job(row: str) -> Job:
@@ -117,6 +144,7 @@ def _parse_job(row: str) -> Job:
         nodes=field["NodeList"],
         start=datetime.fromtimestamp(start, UTC) if start else None,
         time_limit=_seconds(field["TimeLimit"]),
+        buffer_state=field["BurstBufferState"],
     )
 
 

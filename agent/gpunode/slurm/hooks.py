@@ -5,6 +5,7 @@ loads the HTTP client only for the others.
 """
 
 import json
+import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from gpunode.slurm.records import Attempt, Records, new_buffer_id
 from gpunode.slurm.settings import Settings, load
 from gpunode.units import MIB
 
-_ASK_AGENTS = ("data_in", "pre_run", "data_out", "job_teardown")
+_ASK_AGENTS = ("pre_run", "data_out", "job_teardown")
 _NO_ARRAY_TASK = "4294967294"  # as in sbatch's file names
 
 
@@ -29,13 +30,11 @@ def main(arguments: list[str]) -> None:
     settings_file, name, *rest = arguments
     settings = load(Path(settings_file))
     if name in _ASK_AGENTS:
-        from gpunode.slurm import lifecycle
-
-        lifecycle.run(settings, name, rest)
-    elif name in _LOCAL:
-        print(_LOCAL[name](settings, *rest) or "", end="")
+        _ask_agents(settings, name, *rest)
+    elif name in _HOOKS:
+        print(_HOOKS[name](settings, *rest) or "", end="")
     else:
-        raise Invalid(f"unknown hook {name!r}; {strict.suggest(name, [*_LOCAL, *_ASK_AGENTS])}")
+        raise Invalid(f"unknown hook {name!r}; {strict.suggest(name, [*_HOOKS, *_ASK_AGENTS])}")
 
 
 def job_submit(settings: Settings, script: str) -> None:
@@ -56,7 +55,8 @@ def pools(settings: Settings) -> str:
 
 
 def setup(settings: Settings, job_id: str, uid: str, gid: str, script: str) -> None:
-    slurm, records = Slurm(settings.slurm_bin, settings.slurm_conf), Records(settings.state)
+    slurm = Slurm(settings.slurm_bin, settings.slurm_conf, settings.patience)
+    records = Records(settings.state)
     cluster, job, path = slurm.cluster(), slurm.job(int(job_id)), Path(script)
     if path.is_relative_to("/proc"):
         # Slurm's copy has the job's name pasted in unquoted, and lacks %N and the #BB lines.
@@ -82,8 +82,14 @@ def setup(settings: Settings, job_id: str, uid: str, gid: str, script: str) -> N
         symbols=symbols,
         het_job=job.het_job,
         het_component=job.het_component,
+        names_nodes=bool(job.named_nodes),
     )
     records.save(attempt)
+
+
+def data_in(settings: Settings, job_id: str) -> None:
+    if Records(settings.state).current(int(job_id)).names_nodes:
+        _ask_agents(settings, "data_in", job_id)
 
 
 def real_size(settings: Settings, job_id: str) -> str:
@@ -110,16 +116,29 @@ def get_status(settings: Settings, uid: str) -> str:
     return status.report(Records(settings.state), int(uid) if is_caller else None)
 
 
+def _ask_agents(settings: Settings, name: str, *arguments: str) -> None:
+    # aiohttp parses the system's CAs as it loads, for TLS contexts that a `Site` never uses.
+    own = os.environ.get("SSL_CERT_FILE")
+    os.environ["SSL_CERT_FILE"] = os.devnull
+    from gpunode.slurm import lifecycle
+
+    del os.environ["SSL_CERT_FILE"]
+    if own is not None:
+        os.environ["SSL_CERT_FILE"] = own
+    lifecycle.run(settings, name, arguments)
+
+
 def _largest(settings: Settings) -> scripts.Largest:
     by_name = Records(settings.state).pools_by_name()
     return {name: max(pool.capacity for pool in each) for name, each in by_name.items()}
 
 
-_LOCAL: dict[str, Callable[..., str | None]] = {
+_HOOKS: dict[str, Callable[..., str | None]] = {
     "job_submit": job_submit,
     "job_process": job_process,
     "pools": pools,
     "setup": setup,
+    "data_in": data_in,
     "real_size": real_size,
     "paths": paths,
     "get_status": get_status,

@@ -8,6 +8,7 @@ from msgspec import Struct
 from gpunode.errors import Error, InUse, NotFound
 from gpunode.models import Buffer, Needs
 from gpunode.slurm import stage_out
+from gpunode.slurm.commands import Job
 from gpunode.slurm.records import Attempt, NodePools, job_of
 from gpunode.slurm.site import Site, summarise
 
@@ -35,22 +36,29 @@ async def reconcile(site: Site, *, dry_run: bool = False) -> list[Leftover]:
     # In this order, a job that starts meanwhile is never taken for one that has gone.
     cluster = site.slurm.cluster().name
     held, silent = await site.ask(site.nodes, lambda _, agent: agent.buffers())
-    attempts = {attempt.buffer_id: attempt for attempt in site.records.attempts()}
+    known = {attempt.buffer_id for attempt in site.records.attempts()}
     jobs = site.slurm.jobs()
+    # Read again, because a job may have run while squeue answered.
+    attempts = [attempt for attempt in site.records.attempts() if attempt.buffer_id in known]
 
     orphans: dict[str, Attempt] = {}
     for node, buffers in held.items():
         for buffer in buffers:
             job = job_of(buffer.id, cluster)
-            if job is not None and buffer.id not in attempts and job not in jobs:
+            if job is not None and buffer.id not in known and job not in jobs:
                 orphan = orphans.setdefault(buffer.id, _adopt(buffer, job))
                 orphan.nodes.append(node)
                 orphan.unsaved |= _may_hold_results(buffer)
     over = [
         attempt
-        for attempt in (attempts | orphans).values()
-        if job_of(attempt.buffer_id, cluster) and (attempt.ended or attempt.job not in jobs)
+        for attempt in (*attempts, *orphans.values())
+        if job_of(attempt.buffer_id, cluster)
+        and (attempt.ended or _has_no_hook_to_come(jobs.get(attempt.job)))
     ]
+    for attempt in over:
+        if not (dry_run or attempt.ended or attempt.job in jobs):
+            attempt.ended = True
+            site.records.save(attempt)
     return [await _settle(site, attempt, silent, dry_run) for attempt in over]
 
 
@@ -58,9 +66,16 @@ def find_kept(site: Site, buffer_id: str) -> Attempt:
     attempt = next((it for it in site.records.attempts() if it.buffer_id == buffer_id), None)
     if attempt is None:
         raise NotFound(f"{buffer_id!r} is not kept; `gpunode slurm reconcile` lists those that are")
-    if not attempt.ended:
-        raise InUse(f"job {attempt.job} still has {buffer_id}; end it with scancel")
+    # Slurm may have lost a hook, and then never ends the attempt.
+    job = None if attempt.ended else site.slurm.jobs().get(attempt.job)
+    if job and (job.is_completing or not job.is_over):
+        raise InUse(f"job {job.id} is {job.state}, and still has {buffer_id}")
     return attempt
+
+
+def _has_no_hook_to_come(job: Job | None) -> bool:
+    """scancel kills a job's hooks, at times even the teardown, which nothing then repeats."""
+    return job is None or (job.is_over and job.buffer_state == "teardown")
 
 
 async def _settle(site: Site, attempt: Attempt, silent: dict[str, str], dry_run: bool) -> Leftover:
@@ -70,11 +85,10 @@ async def _settle(site: Site, attempt: Attempt, silent: dict[str, str], dry_run:
             raise Error(summarise(faults))
         if attempt.unsaved:
             faults = stage_out.unsaved(await stage_out.look(site, attempt))
-        if not dry_run:
-            attempt.ended, attempt.unsaved = True, bool(faults)
+        if not (dry_run or faults):
+            attempt.ended, attempt.unsaved = True, False
             site.records.save(attempt)
-            if not faults:
-                await stage_out.free(site, attempt)
+            await stage_out.free(site, attempt)
     except Error as error:
         return Leftover(*facts, "failed", error.detail)
     if faults:

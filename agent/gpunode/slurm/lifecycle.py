@@ -1,7 +1,7 @@
 """The hooks that talk to agents. Slurm may kill each at any moment, and run it again."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 
 from gpunode.errors import Error
@@ -12,7 +12,7 @@ from gpunode.slurm.settings import Settings
 from gpunode.slurm.site import Site
 
 
-def run(settings: Settings, name: str, arguments: list[str]) -> None:
+def run(settings: Settings, name: str, arguments: Sequence[str]) -> None:
     async def hook() -> None:
         async with Site(settings, patient=True) as site:
             await _HOOKS[name](site, *arguments)
@@ -32,11 +32,8 @@ async def pre_run(site: Site, job: str) -> None:
 
 async def data_out(site: Site, job: str) -> None:
     attempt = site.records.current(int(job))
-    # Slurm calls this as it signals the job, which may yet write a last checkpoint.
-    pause = 0.2
-    while attempt.unsaved and site.slurm.job(attempt.job).state == "COMPLETING":
-        await asyncio.sleep(pause)
-        pause = min(pause * 1.5, 5)
+    if attempt.unsaved:  # Slurm calls this as it signals the job, which may yet write a checkpoint
+        site.slurm.job_once_quiet(attempt.job)
     await stage_out.save(site, attempt)
 
 
@@ -62,12 +59,12 @@ def _wants_buffer(attempt: Attempt) -> bool:
 def _owner_gave_up(site: Site, attempt: Attempt) -> bool:
     """Whether the hurry came from `scancel --hurry`.
 
-    Slurm also hurries when it restarts from an old state, and at a plain scancel of a requeued job
-    whose last run is still being saved.
+    Slurm also hurries when it restarts from an old state, by when the job may have completed, and
+    at a plain scancel of a requeued job whose last run is still being saved.
     """
     with suppress(Error):
-        job = site.slurm.job(attempt.job)
-        return job.is_over and job.restarts == attempt.restarts
+        job = site.slurm.job_once_quiet(attempt.job)
+        return job.state in ("CANCELLED", "STAGE_OUT") and job.restarts == attempt.restarts
     return False
 
 

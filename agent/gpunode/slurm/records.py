@@ -1,5 +1,6 @@
 """What the hooks tell each other: one file for each attempt of a job, and the nodes' pools."""
 
+import fcntl
 import os
 import re
 from datetime import datetime
@@ -11,7 +12,7 @@ from msgspec import Struct
 
 from gpunode.buffers.models import Needs
 from gpunode.errors import NotFound, Unavailable
-from gpunode.host.files import write_if_changed
+from gpunode.host.files import open_folder, write_if_changed
 from gpunode.volumes.models import Pool
 
 T = TypeVar("T")
@@ -28,6 +29,7 @@ class Attempt(Struct, kw_only=True):
     symbols: dict[str, str] = {}
     het_job: int | None = None
     het_component: int = 0
+    names_nodes: bool = False
     nodes: list[str] = []  # a node is recorded before its agent is asked for anything
     allocated: datetime | None = None
     restarts: int = 0
@@ -70,8 +72,7 @@ class Records:
         raise NotFound(f"{self._folder} has no record of job {job}'s setup")
 
     def save(self, attempt: Attempt) -> None:
-        # The folder keeps it private. Its own mode would shut SlurmUser out after a run by root.
-        write_if_changed(self._path(attempt.buffer_id), msgspec.json.encode(attempt))
+        self._write(self._path(attempt.buffer_id), attempt)
 
     def forget(self, attempt: Attempt) -> None:
         self._path(attempt.buffer_id).unlink(missing_ok=True)
@@ -80,8 +81,7 @@ class Records:
         return _read(self._pools, dict[str, NodePools]) or {}
 
     def save_pools(self, nodes: dict[str, NodePools]) -> None:
-        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        write_if_changed(self._pools, msgspec.json.encode(nodes))
+        self._write(self._pools, nodes)
 
     def pools_by_name(self) -> dict[str, list[Pool]]:
         by_name: dict[str, list[Pool]] = {}
@@ -89,6 +89,13 @@ class Records:
             for pool in node.pools:
                 by_name.setdefault(pool.name, []).append(pool)
         return by_name
+
+    def _write(self, path: Path, value: object) -> None:
+        # The folder keeps it private. Its own mode would shut SlurmUser out after a run by root.
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with open_folder(self._folder) as folder:
+            fcntl.flock(folder, fcntl.LOCK_EX)  # a hook and `reconcile` share the temporary name
+            write_if_changed(path, msgspec.json.encode(value))
 
     def _path(self, buffer_id: str) -> Path:
         return self._folder / f"{buffer_id}.json"

@@ -8,7 +8,8 @@ from functools import cached_property
 from typing import Self, TypeVar
 
 from gpunode.client import ApiError, Client, ClientError, Unreachable
-from gpunode.errors import Error, Invalid, NotFound, explain
+from gpunode.credentials import client_tls, read_tokens
+from gpunode.errors import Error, NotFound, explain
 from gpunode.models import Buffer
 from gpunode.slurm.commands import Slurm
 from gpunode.slurm.records import Records
@@ -22,11 +23,11 @@ _NODES_NAMED = 3
 
 class Site:
     def __init__(self, settings: Settings, *, patient: bool = False) -> None:
-        """With `patient`, a step outlasts an agent's restart."""
-        self.slurm = Slurm(settings.slurm_bin, settings.slurm_conf)
-        self.records = Records(settings.state)
+        """With `patient`, a step outlasts an agent's restart and a busy slurmctld."""
         self._settings = settings
         self._patience = settings.patience if patient else 0
+        self.slurm = Slurm(settings.slurm_bin, settings.slurm_conf, self._patience)
+        self.records = Records(settings.state)
         self._clients: dict[str, Client] = {}
 
     async def __aenter__(self) -> Self:
@@ -77,22 +78,14 @@ class Site:
             if node not in self.nodes:  # a token goes only where the operator said
                 raise NotFound("it has no agent: `nodes` in the adapter's settings leaves it out")
             url, token_file = self._settings.url_of(node), self._settings.token_file_of(node)
-            token = token_file.read_text("utf-8-sig", "replace") if token_file else None
-            if token is not None and len(token.split()) != 1:
-                raise Invalid(f"{token_file} must hold one token and nothing else")
+            token = read_tokens(token_file)[0] if token_file else None
             tls = self._tls if url.startswith("https") else None
             self._clients[node] = Client(url, token=token, tls=tls)
         return self._clients[node]
 
     @cached_property
     def _tls(self) -> ssl.SSLContext:
-        try:
-            context = ssl.create_default_context(cafile=self._settings.ca_file)
-            if self._settings.cert_file:
-                context.load_cert_chain(self._settings.cert_file, self._settings.key_file)
-        except OSError as error:
-            raise Invalid(f"cannot load ca_file, cert_file or key_file: {explain(error)}") from None
-        return context
+        return client_tls(self._settings.ca_file, self._settings.cert_file, self._settings.key_file)
 
 
 async def find_buffer(agent: Client, buffer_id: str) -> Buffer | None:
