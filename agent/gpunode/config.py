@@ -15,6 +15,8 @@ from gpunode.errors import Invalid
 from gpunode.layout import SYSTEM_CONFIG, Layout
 from gpunode.units import Size
 
+_ENDPOINT = re.compile(r"https?://([\w.-]+|\[[\w:.]+\])(:(?P<port>[0-9]{1,5}))?(/\S*)?")
+
 Seconds = Annotated[float, Meta(ge=0.01, le=86400)]
 Deadline = Annotated[float, Meta(ge=0.01, le=30 * 86400)]
 Users = list[str | int]  # names, uids, or "*"
@@ -154,8 +156,11 @@ class BuffersConfig(Struct, frozen=True):
     def __post_init__(self) -> None:
         for name, s3 in self.s3.items():
             strict.require_id(name, "endpoint name")
-            if not re.fullmatch(r"https?://[^/\s@]+(/\S*)?", s3.endpoint):
+            url = _ENDPOINT.fullmatch(s3.endpoint)
+            if not url or int(url["port"] or 0) > 65535:
                 raise Invalid(f"buffers.s3.{name}.endpoint must be a URL, as in https://s3.example")
+            if not re.fullmatch(r"[!-~]+", s3.region):
+                raise Invalid(f"buffers.s3.{name}.region must be one word, as in us-east-1")
 
 
 class MetricsConfig(Struct, frozen=True):

@@ -11,6 +11,7 @@ from tests.support.agent import REPOSITORY
 from tests.support.contract import config_keys
 
 SAMPLE = '[gpus]\ninterval = 2\n\n[pools.fast]\npath = "/nvme/données"\ncapacity = "2 tib"\n'
+S3 = '[buffers.s3.lab]\nusers = ["*"]\n'
 
 
 @pytest.fixture
@@ -63,6 +64,10 @@ def test_config_as_editors_save_it(load, content):
         ('[api]\nlisten = "9477"', "is not HOST:PORT"),
         ('[api]\nlisten = "0.0.0.0:9477"', "or api.insecure = true"),
         ('[api]\ntls_cert = "/c"', "go together"),
+        (S3 + 'endpoint = "s3.example"', "buffers.s3.lab.endpoint must be a URL"),
+        (S3 + 'endpoint = "http://s3.example:port"', "buffers.s3.lab.endpoint must be a URL"),
+        (S3 + 'endpoint = "http://s3.example:83330"', "buffers.s3.lab.endpoint must be a URL"),
+        (S3 + 'endpoint = "http://s3"\nregion = "eu 1"', "buffers.s3.lab.region must be one word"),
         ("# \xe9".encode("latin-1"), "line 1 is not UTF-8"),
     ],
 )
@@ -72,6 +77,13 @@ def test_a_fault_is_one_line_with_its_place_and_fix(load, content, complaint):
     assert complaint in refusal.value.detail
     assert "config.toml" in refusal.value.detail
     assert "\n" not in refusal.value.detail
+
+
+@pytest.mark.parametrize(
+    "url", ["https://s3.example", "http://10.0.0.1:8333/", "http://[::1]:80/s3"]
+)
+def test_an_endpoint_may_have_a_port_and_a_path(load, url):
+    assert load(f'{S3}endpoint = "{url}"').buffers.s3["lab"].endpoint == url
 
 
 def test_the_shipped_config_is_valid_with_every_example_switched_on(load):
