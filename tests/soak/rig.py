@@ -96,8 +96,9 @@ class Rig:
             try:
                 answer = life.clients[by].request(method, path, body, **headers)
             except (OSError, http.client.HTTPException) as error:
-                assert life.is_killed, f"{method} {path} got no answer: {error!r}"
-                return None
+                if life.is_killed:
+                    return None
+                raise AssertionError(f"{method} {path} got no answer") from error
             if answer.status == 503 and not was_ready:
                 until(lambda: life.is_ready or life.is_killed, PATIENCE)
                 continue
