@@ -1,4 +1,4 @@
-"""A qemu guest with no network. Its commands travel over a virtual serial port."""
+"""A qemu guest, with no network but a `tap` device. Its commands travel over a serial port."""
 
 import json
 import socket
@@ -12,7 +12,7 @@ _PATIENCE = 300  # seconds for a command, and for the boot before it
 
 
 class Guest:
-    def __init__(self, kernel, initrd, disks, console):
+    def __init__(self, kernel, initrd, disks, console, tap=None):
         self.console = console
         self._command = [*_QEMU.split(), "-kernel", kernel, "-initrd", initrd]
         self._command += ["-append", _KERNEL_OPTIONS, "-serial", f"file:{console}"]
@@ -20,6 +20,9 @@ class Guest:
         self._command += ["-device", "virtserialport,chardev=port,name=commands"]
         for disk in disks:
             self._command += ["-drive", f"file={disk},{_DISK_OPTIONS}"]
+        if tap:
+            self._command += ["-netdev", f"tap,id=net,ifname={tap},script=no,downscript=no"]
+            self._command += ["-device", "virtio-net-pci,netdev=net,romfile="]
 
     def __enter__(self):
         self.boot()

@@ -13,17 +13,15 @@ PACKAGES = [
     *["btrfs-progs", "e2fsprogs", "xfsprogs"],  # for the pools
     "curl",  # starts far sooner under emulation than the CLI does
 ]
+CHECKOUT = "usr/src/gpunode"
 _FILES = Path(__file__).with_name("files")
 _ENVIRONMENT = {"PATH": "/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "HOME": "/root"}
 
 
-def build(source, network, disk):
-    """Returns the kernel and the initrd that boot `disk`."""
+def build(source, network, disk, extend=lambda root: None):
+    """Returns the kernel and the initrd that boot `disk`. `extend` may add to its files."""
     root = disk.with_name("root")
-    checkout = root / "usr/src/gpunode"
-
-    def inside(*command):
-        run("chroot", root, *command, env=_ENVIRONMENT)
+    checkout = root / CHECKOUT
 
     try:
         with network.outside():
@@ -31,13 +29,20 @@ def build(source, network, disk):
             run("cp", "--archive", tree, root)
             run("git", "clone", source, checkout)
             pip = [sys.executable, "-m", "pip", "--python", tree / "usr/bin/python3"]
-            run(*pip, "download", "--dest", checkout / "build/wheels", checkout, "hatchling")
-        # In a chroot, which is many times quicker than the emulated guest.
-        inside("make", "-C", "/usr/src/gpunode", "install")
+            wanted = [f"{checkout}[kubernetes]", "hatchling"]
+            run(*pip, "download", "--dest", checkout / "build/wheels", *wanted)
+        inside(root, "make", "-C", f"/{CHECKOUT}", "install")
         run("cp", "--recursive", "--no-target-directory", _FILES, root)
-        inside("useradd", "--uid=1000", "job")
-        inside("systemctl", "enable", "gpunode", "serve-commands")
+        inside(root, "useradd", "--uid=1000", "job")
+        inside(root, "systemctl", "enable", "gpunode", "serve-commands")
+        extend(root)
         run("mke2fs", "-q", "-t", "ext4", "-d", root, disk, "8G")
     finally:
         shutil.rmtree(root, ignore_errors=True)
     return tree / "vmlinuz", tree / "initrd.img"
+
+
+def inside(root, *command):
+    """In a chroot, which is many times quicker than the emulated guest. Nothing outlives it."""
+    alone = ["unshare", "--pid", "--fork", "--kill-child", f"--mount-proc={root}/proc"]
+    return run(*alone, "chroot", root, *command, env=_ENVIRONMENT)
