@@ -1,16 +1,24 @@
 import asyncio
 import sqlite3
 from contextlib import closing
+from dataclasses import dataclass
 
 import pytest
 
-from gpunode.errors import NoCapacity, StaleEpoch, Unavailable
+from gpunode.errors import NoCapacity, NotFound, StaleEpoch, Unavailable
 from gpunode.store.database import MIGRATIONS, Database, Migration
+from gpunode.store.records import ResourceRecords
 from gpunode.store.store import Store
 from gpunode.store.write import Write
 
 ADDITIVE = Migration(["CREATE TABLE notes (text TEXT)"], readable_from=1)
 BREAKING = Migration(["ALTER TABLE records RENAME TO things"], readable_from=2)
+
+
+@dataclass
+class Thing:
+    id: str
+    generation: int
 
 
 @pytest.fixture
@@ -118,3 +126,20 @@ async def test_a_full_table_takes_changes_but_no_further_record(tmp_path):
             transaction.put(table, "b", 1)
     assert dict(table) == {"a": 2}
     await store.close()
+
+
+async def test_a_namesake_starts_above_the_deleted_resources_generation(path):
+    store = Store(path, path.parent)
+    records = ResourceRecords(store, "thing", Thing, limit=10)
+    async with store.transaction() as transaction:
+        records.put(transaction, Thing("a", generation=3))
+    async with store.transaction() as transaction:
+        records.remove(transaction, "a")
+        records.remove(transaction, "never-made")
+    await store.close()
+
+    records = ResourceRecords(Store(path, path.parent), "thing", Thing, limit=10)
+    await records.store.close()
+    assert [records.first_generation(name) for name in ("a", "never-made")] == [4, 1]
+    with pytest.raises(NotFound, match="there is no thing a"):
+        records.require("a")

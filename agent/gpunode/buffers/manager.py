@@ -63,8 +63,7 @@ class Buffers:
                 await self._store.revision.wait_past(seen)
 
     def all(self) -> list[Buffer]:
-        self._store.require_readable()
-        return [self._describe(r) for r in sorted(self._records.values(), key=lambda r: r.id)]
+        return [self._describe(record) for record in self._records.in_order()]
 
     def get(self, buffer_id: str) -> Buffer:
         return self._describe(self._records.require(buffer_id))

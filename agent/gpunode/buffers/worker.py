@@ -152,7 +152,7 @@ class Worker:
                         if following := outcome(now):
                             self._records.put(transaction, following)
                         else:
-                            self._records.remove(transaction, now)
+                            self._records.remove(transaction, now.id)
                 return
             await store.revision.wait_past(store.revision.value)
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from gpunode.conditions import Condition
 from gpunode.config import Config
 from gpunode.driver.manager import DriverManager
-from gpunode.errors import InUse, NoCapacity, NotFound, Unavailable
+from gpunode.errors import InUse, NoCapacity, Unavailable
 from gpunode.gpus.inventory import Inventory
 from gpunode.layout import Layout
 from gpunode.shares import placement, rules, slots
@@ -21,7 +21,7 @@ from gpunode.shares.placement import Slot
 from gpunode.shares.record import WHOLE, ShareRecord, Terms
 from gpunode.shares.turns import TurnServer
 from gpunode.shares.usage import Usage
-from gpunode.store.generations import Generations
+from gpunode.store.records import ResourceRecords
 from gpunode.store.store import Store
 from gpunode.store.write import Write
 from gpunode.units import format_size
@@ -46,9 +46,10 @@ class Shares:
         self._inventory = inventory
         self._driver = driver
         self._cordon_of = cordon_of
-        self._records = store.table("share", ShareRecord, limit=MAX_SHARES)
-        self._generations = Generations(store, "share")
-        self._ids = {record.token: record.id for record in self._records.values()}
+        self._records = ResourceRecords(store, "share", ShareRecord, limit=MAX_SHARES)
+        # Even behind a store that is partly unreadable, running shares take turns and are measured.
+        self._granted = self._records.table
+        self._ids = {record.token: record.id for record in self._granted.values()}
         self._turns = TurnServer(
             layout.turns, lambda token: self._records.get(self._ids.get(token, ""))
         )
@@ -72,25 +73,24 @@ class Shares:
                 await self._store.revision.wait_past(seen, self._config.gpus.interval)
 
     def slots(self) -> list[Slot]:
-        return slots.list_slots(self._inventory.gpus, self._records.values(), self._cordon_of)
+        return slots.list_slots(self._inventory.gpus, self._granted.values(), self._cordon_of)
 
     def all(self) -> list[Share]:
-        self._store.require_readable()
-        return [self._describe(self._records[share_id]) for share_id in sorted(self._records)]
+        return [self._describe(record) for record in self._records.in_order()]
 
     def owner(self, share_id: str) -> int | None:
         record = self._records.get(share_id)
         return record.terms.uid if record else None
 
     async def get(self, share_id: str) -> Share:
-        await self._usage.refresh([self._require(share_id)])
-        return self._describe(self._require(share_id))
+        await self._usage.refresh([self._records.require(share_id)])
+        return self._describe(self._records.require(share_id))
 
     def conditions(self) -> list[Condition]:
         present = slots.present(self._inventory.gpus)
         return self.delivery.conditions() + [
             Condition("share_without_gpu", f"a GPU of share {record.id} is gone; delete the share")
-            for record in self._records.values()
+            for record in self._granted.values()
             if not present.issuperset(record.gpus)
         ]
 
@@ -110,7 +110,7 @@ class Shares:
                 rules.require_same(record := existing, rules.as_granted(terms, existing))
             else:
                 record = self._change(existing, rules.as_granted(terms, existing), offered)
-            transaction.put(self._records, share_id, record)
+            self._records.put(transaction, record)
         if not write.dry_run:
             self._ids[record.token] = share_id
             self.delivery.test_again()
@@ -129,8 +129,7 @@ class Shares:
                     f"share {share_id} has live processes ({count}); force deletes it anyway",
                     processes=count,
                 )
-            transaction.delete(self._records, share_id)
-            self._generations.retire(transaction, share_id, record.generation)
+            self._records.remove(transaction, share_id)
         if not write.dry_run:
             self._ids.pop(record.token, None)
             self._turns.forget(record.token)
@@ -146,7 +145,7 @@ class Shares:
         return ShareRecord(
             id=share_id,
             token=secrets.token_hex(16),
-            generation=self._generations.first(share_id),
+            generation=self._records.first_generation(share_id),
             terms=terms,
             first_terms=terms,
             gpus=gpus,
@@ -181,7 +180,7 @@ class Shares:
             return
         catalog = self._driver.catalog
         await self.delivery.converge(
-            self._records,
+            self._granted,
             catalog.volume if catalog and not catalog.volume.missing else None,
             enforces=self._config.shares.enforcement == "on",
             can_test_on=self._is_well,
@@ -196,16 +195,10 @@ class Shares:
 
     async def _watch_usage(self) -> None:
         while True:
-            if self._records:
-                await self._usage.refresh(list(self._records.values()))
+            if self._granted:
+                await self._usage.refresh(list(self._granted.values()))
                 self._store.revision.note_telemetry()
             await asyncio.sleep(self._config.gpus.interval)
-
-    def _require(self, share_id: str) -> ShareRecord:
-        self._store.require_readable()
-        if (record := self._records.get(share_id)) is None:
-            raise NotFound(f"there is no share {share_id}")
-        return record
 
     def _describe(self, record: ShareRecord) -> Share:
         delivered = self.delivery.delivered.get(record.id)

@@ -64,10 +64,7 @@ class Volumes:
             self._converger.cancel()
 
     def all(self) -> list[Volume]:
-        self._records.store.require_readable()
-        return [
-            self._describe(record) for record in sorted(self._records.values(), key=lambda r: r.id)
-        ]
+        return [self._describe(record) for record in self._records.in_order()]
 
     def usable_paths(self) -> dict[str, str]:
         """By id, the folder of each volume that a job can use now."""
