@@ -223,11 +223,7 @@ def find(named: Path | None, root: Path | None) -> Config:
 
 
 def load(path: Path) -> Config:
-    raw = strict.read_toml(path)
-    try:
-        return strict.convert(raw, Config)
-    except Invalid as error:
-        raise Invalid(f"{path}: {error}") from None
+    return strict.load(path, Config)
 
 
 def split_address(address: str) -> tuple[str, int]:

@@ -28,6 +28,15 @@ def convert(raw: object, model: type[T], *, from_text: bool = False) -> T:
     return cast(T, _convert(raw, model, "", from_text))
 
 
+def load(path: Path, model: type[T]) -> T:
+    """From a TOML file, which every fault names."""
+    raw = read_toml(path)
+    try:
+        return convert(raw, model)
+    except Invalid as error:
+        raise Invalid(f"{path}: {error}") from None
+
+
 def read_toml(path: Path) -> dict[str, Any]:
     """Accepts the byte order marks and line ends that editors leave."""
     try:

@@ -47,8 +47,4 @@ class Settings(Struct, frozen=True):
 
 
 def load(path: Path) -> Settings:
-    raw = strict.read_toml(path)
-    try:
-        return strict.convert(raw, Settings)
-    except Invalid as error:
-        raise Invalid(f"{path}: {error}") from None
+    return strict.load(path, Settings)
