@@ -9,7 +9,6 @@ import asyncio
 import math
 import socket
 import ssl
-import struct
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -21,6 +20,7 @@ from aiohttp.http import HttpProcessingError
 from gpunode.api import limits, problems
 from gpunode.config import is_loopback
 from gpunode.errors import Error, Invalid, TooSlow, Unavailable
+from gpunode.host.sockets import peer_uid
 
 _STRANGERS_A_ROUND = 16  # of the event loop, so that everyone else's turn comes soon
 _SWEEP_SECONDS = 0.5
@@ -35,7 +35,7 @@ class Connection(web.RequestHandler):
         super().__init__(server, loop=loop, access_log=None, auto_decompress=False)  # type: ignore[arg-type]
         self._house = house
         self._socket = accepted
-        self.uid = _peer_uid(accepted) if host is None else None
+        self.uid = peer_uid(accepted) if host is None else None
         self.is_loopback = host is not None and is_loopback(host)
         # Any local user can send from any loopback address.
         self.peer = "loopback" if self.is_loopback else host or f"uid:{self.uid}"
@@ -158,11 +158,3 @@ class Connections:
     def _refusal(self, name: str, limit: int, whose: str) -> Unavailable:
         self.refusals[name] += 1
         return Unavailable(f"the agent has {limit} connections {whose}; close some", limit=limit)
-
-
-def _peer_uid(accepted: socket.socket) -> int:
-    ucred = struct.Struct("iII")
-    uid: int = ucred.unpack(accepted.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, ucred.size))[
-        1
-    ]
-    return uid

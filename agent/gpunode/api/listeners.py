@@ -13,7 +13,7 @@ from gpunode.api.app import Api
 from gpunode.api.connections import Connection
 from gpunode.config import split_address
 from gpunode.errors import Conflict, Error, Unavailable, explain
-from gpunode.layout import socket_address
+from gpunode.host.sockets import listen_for_anyone
 
 _DRAIN_SECONDS = 2
 _BACKLOG = 1024
@@ -28,7 +28,8 @@ async def listening(api: Api, address: str, socket_path: Path) -> AsyncIterator[
     with ExitStack() as sockets:
         listeners = [sockets.enter_context(listener) for listener in _bind_tcp(address)]
         port = listeners[0].getsockname()[1]
-        listeners.append(sockets.enter_context(_bind_unix(socket_path)))
+        local = listen_for_anyone(socket_path, socket.SOCK_STREAM, _BACKLOG)
+        listeners.append(sockets.enter_context(local))
         tasks = [asyncio.create_task(_accept(listener, server, api)) for listener in listeners]
         try:
             yield f"{'https' if api.credentials.tls else 'http'}://{address.rpartition(':')[0]}:{port}"
@@ -91,16 +92,6 @@ def _bind_tcp(address: str) -> list[socket.socket]:
     except OSError as error:
         raise _cannot_listen(address, error) from None
     return listeners
-
-
-def _bind_unix(path: Path) -> socket.socket:
-    path.unlink(missing_ok=True)  # the last agent's; the root's lock shows that it is gone
-    listener = socket.socket(socket.AF_UNIX)
-    with socket_address(path) as address:
-        listener.bind(address)
-    path.chmod(0o666)  # anyone may connect, and the peer's uid decides what they may do
-    listener.listen(_BACKLOG)
-    return listener
 
 
 def _cannot_listen(address: str, error: OSError) -> Error:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
 
-from gpunode.layout import socket_address
+from gpunode.host.sockets import listen_for_anyone
 from gpunode.shares.record import WHOLE, ShareRecord
 from gpunode.shares.rota import Rota
 
@@ -71,13 +71,8 @@ class TurnServer:
 
     def _listen(self) -> socket.socket:
         self._folder.mkdir(parents=True, exist_ok=True)
-        (path := self._folder / "socket").unlink(missing_ok=True)
-        listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
-        with socket_address(path) as address:
-            listener.bind(address)
-        path.chmod(0o666)
-        listener.listen(1024)
-        return listener
+        kind = socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK
+        return listen_for_anyone(self._folder / "socket", kind, backlog=1024)
 
     async def _accept(self, listener: socket.socket) -> None:
         while True:

@@ -1,0 +1,26 @@
+"""The agent's Unix sockets."""
+
+import socket
+import struct
+from pathlib import Path
+
+from gpunode.layout import socket_address
+
+_UCRED = struct.Struct("iII")  # pid, uid and gid
+
+
+def listen_for_anyone(path: Path, kind: int, backlog: int) -> socket.socket:
+    """Any user may connect, so the server itself must decide what each may do."""
+    path.unlink(missing_ok=True)  # the last agent's; the root's lock shows that it is gone
+    listener = socket.socket(socket.AF_UNIX, kind)
+    with socket_address(path) as address:
+        listener.bind(address)
+    path.chmod(0o666)
+    listener.listen(backlog)
+    return listener
+
+
+def peer_uid(connection: socket.socket) -> int:
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _UCRED.size)
+    _, uid, _ = _UCRED.unpack(credentials)
+    return int(uid)
