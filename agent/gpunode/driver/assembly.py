@@ -16,7 +16,7 @@ from gpunode.driver.models import Skipped
 from gpunode.driver.survey import Source, Survey
 from gpunode.errors import explain
 from gpunode.host import elf
-from gpunode.host.files import replace_link, replacing
+from gpunode.host.files import is_temporary, replace_link, replacing
 
 # Every finished copy bears this time. Any later write changes it, so no manifest is needed.
 _SEAL = 1
@@ -131,7 +131,7 @@ def _regular_files(volume: Path) -> set[str]:
     """Also sweeps away what a killed agent was in the middle of writing."""
     names = set()
     for path in volume.rglob("*"):
-        if path.name.startswith(".") and path.name.endswith(".tmp"):
+        if is_temporary(path):
             with suppress(OSError):
                 path.unlink()
         elif path.is_file() and not path.is_symlink():

@@ -14,7 +14,7 @@ from gpunode.config import HostConfig
 from gpunode.errors import explain
 from gpunode.gpus.sample import Card
 from gpunode.host import programs
-from gpunode.host.files import read_attribute, replace_link
+from gpunode.host.files import clear_temporary, read_attribute, replace_link
 from gpunode.host.programs import ProgramFailed
 
 CONTROL = "nvidiactl"
@@ -131,8 +131,7 @@ def _make_node(path: Path, number: int) -> None:
     if path.exists() and (not path.is_char_device() or path.stat().st_rdev == number):
         return
     path.parent.mkdir(exist_ok=True)
-    temporary = path.with_name(f".{path.name}.tmp")
-    temporary.unlink(missing_ok=True)
+    temporary = clear_temporary(path)
     os.mknod(temporary, stat.S_IFCHR, number)
     temporary.chmod(0o444 if path.parent.name == "nvidia-caps" else 0o666)  # the driver's defaults
     temporary.replace(path)

@@ -9,14 +9,24 @@ from typing import BinaryIO
 from gpunode.host import libc
 
 
-@contextmanager
-def replacing(path: Path, mode: int = 0o644, *, durable: bool = True) -> Iterator[BinaryIO]:
-    """Yields a file that takes the name `path` only once it is complete.
+def clear_temporary(path: Path) -> Path:
+    """Frees and returns the name under which `path`'s replacement is made.
 
-    The temporary name is fixed, so a kill leaves at most one, which the next attempt reuses.
+    The name is fixed, so a kill leaves at most one, which the next attempt reuses.
     """
     temporary = path.with_name(f".{path.name}.tmp")
     temporary.unlink(missing_ok=True)
+    return temporary
+
+
+def is_temporary(path: Path) -> bool:
+    return path.name.startswith(".") and path.name.endswith(".tmp")
+
+
+@contextmanager
+def replacing(path: Path, mode: int = 0o644, *, durable: bool = True) -> Iterator[BinaryIO]:
+    """Yields a file that takes the name `path` only once it is complete."""
+    temporary = clear_temporary(path)
     try:
         with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             yield file
@@ -50,8 +60,7 @@ def replace_link(path: Path, target: str) -> None:
     """Makes `path` a link to `target`, atomically, unless it is one."""
     if not path.is_symlink() or str(path.readlink()) != target:
         path.parent.mkdir(exist_ok=True)
-        temporary = path.with_name(f".{path.name}.tmp")
-        temporary.unlink(missing_ok=True)
+        temporary = clear_temporary(path)
         temporary.symlink_to(target)
         temporary.replace(path)
 
