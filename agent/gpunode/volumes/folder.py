@@ -5,6 +5,7 @@ removed, under a name that no id can have.
 """
 
 import fcntl
+import os
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -24,7 +25,7 @@ class VolumeFolder:
     def __init__(self, record: VolumeRecord) -> None:
         self.path = record.folder
         self._record = record
-        self._hidden = self.path.with_name(f".{record.nonce}")
+        self._hidden = self.path.with_name(hidden_name(record))
         self._lock: tuple[int, ...] = ()
 
     def own_label(self) -> VolumeRecord | None:
@@ -74,6 +75,16 @@ class VolumeFolder:
         self, tool: str, *arguments: object, deadline: float = 600, accept: Collection[int] = (0,)
     ) -> str:
         return programs.run(tool, *arguments, deadline=deadline, inherit=self._lock, accept=accept)
+
+
+def pool_entries(pool_path: Path) -> set[str]:
+    """The names in a pool's folder, less the filesystem's own."""
+    return set(os.listdir(pool_path)) - {"lost+found"}
+
+
+def hidden_name(record: VolumeRecord) -> str:
+    """The folder's name while it is being made or removed."""
+    return f".{record.nonce}"
 
 
 def is_hidden_folder(name: str) -> bool:

@@ -8,14 +8,14 @@ from msgspec.structs import replace
 
 from gpunode.volumes.backends.base import POOL_MARKER
 from gpunode.volumes.backends.kinds import BACKENDS
-from gpunode.volumes.folder import read_label
+from gpunode.volumes.folder import pool_entries, read_label
 from gpunode.volumes.record import VolumeRecord
 
 
 def read_pool(name: str, path: Path) -> Iterator[VolumeRecord | Path | OSError]:
     """Yields a record for each labelled volume, the path of anything else, and each error."""
     try:
-        entries = sorted(set(os.listdir(path)) - {POOL_MARKER, "lost+found"})
+        entries = sorted(pool_entries(path) - {POOL_MARKER})
     except OSError as error:
         yield error
         return

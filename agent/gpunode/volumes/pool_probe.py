@@ -8,11 +8,12 @@ from pathlib import Path
 from gpunode.config import PoolConfig
 from gpunode.errors import explain
 from gpunode.host import mounts, programs
-from gpunode.host.files import read_attribute, write_if_changed
+from gpunode.host.files import write_if_changed
 from gpunode.units import GIB, MIB
 from gpunode.volumes.backends.base import POOL_MARKER, Backend
 from gpunode.volumes.backends.image import Image
 from gpunode.volumes.backends.kinds import BACKENDS, candidates
+from gpunode.volumes.folder import pool_entries
 
 _MARKER_TEXT = b"gpunode keeps volumes here. Without this file it takes the disk for unmounted.\n"
 
@@ -60,7 +61,7 @@ def probe(
         site = _choose_backend(names, path, dry_run)
         if not is_writable(path):
             site = replace(site, obstacle=f"{path} is read-only")
-        entries = frozenset(os.listdir(path)) - {POOL_MARKER, "lost+found"}
+        entries = frozenset(pool_entries(path) - {POOL_MARKER})
         return replace(site, disk=_measure(path), entries=entries)
     except OSError as error:
         return Site(backend=names[0], obstacle=f"cannot use {explain(error)}")
@@ -115,9 +116,8 @@ def _asking_changes_the_host(backend: type[Backend]) -> bool:
     """Once it has its tools, an image back end adds a loop device and loads its module at need."""
     if not issubclass(backend, Image) or os.geteuid() != 0:
         return False
-    is_loaded = backend.filesystem in (read_attribute(Path("/proc/filesystems")) or "").split()
     has_spare = any(not (loop / "loop").exists() for loop in Path("/sys/block").glob("loop*"))
-    return all(map(programs.find, backend.packages)) and not (is_loaded and has_spare)
+    return all(map(programs.find, backend.packages)) and not (backend.is_loaded() and has_spare)
 
 
 def _measure(path: Path) -> Disk:

@@ -15,6 +15,7 @@ from gpunode.host.tasks import in_thread
 from gpunode.units import MIB, format_size
 from gpunode.volumes import pool_probe
 from gpunode.volumes.backends.kinds import BACKENDS, candidates
+from gpunode.volumes.folder import hidden_name
 from gpunode.volumes.models import Pool
 from gpunode.volumes.pool_probe import Site
 from gpunode.volumes.record import VolumeRecord
@@ -53,28 +54,22 @@ class Pools:
 
     async def probe(self, pools: Mapping[str, tuple[PoolConfig, Path]]) -> None:
         before = list(self._records.values())
-        sites = dict(
-            zip(pools, await asyncio.gather(*(self._look(*p) for p in pools.values())), strict=True)
-        )
+        found = await asyncio.gather(*(self._look(*pool) for pool in pools.values()))
+        sites = dict(zip(pools, found, strict=True))
         # A volume that came, went or changed meanwhile may be on the disk and not in the records.
         records = {record.nonce: record for record in [*before, *self._records.values()]}
-        states = {
-            name: _State(
-                str(path),
-                sites[name].backend,
-                self._capacity(name, pools, sites, before),
-                sites[name].obstacle,
-                self._warnings(
-                    name,
-                    sum(pool.capacity or 0 for pool, _ in _on_same_disk(name, pools, sites))
-                    if config.capacity
-                    else 0,
-                    sites[name],
-                    [r for r in records.values() if r.pool_path == str(path)],
-                ),
+        states = {}
+        for name, (config, path) in pools.items():
+            site, together = sites[name], _on_same_disk(name, pools, sites)
+            promised = sum(pool.capacity or 0 for pool, _ in together) if config.capacity else 0
+            own = [record for record in records.values() if record.pool_path == str(path)]
+            states[name] = _State(
+                path=str(path),
+                backend=site.backend,
+                capacity=self._capacity(name, pools, sites, before),
+                obstacle=site.obstacle,
+                warnings=self._warnings(name, promised, site, own),
             )
-            for name, (config, path) in pools.items()
-        }
         if states != self._states:
             self._states = states
             self._store.revision.advance()
@@ -193,7 +188,7 @@ class Pools:
                 f"and the capacities stated for that disk come to {format_size(promised)}"
             )
             found.append(Condition("pool_exceeds_disk", detail))
-        strangers = sorted(site.entries.difference(*((r.id, f".{r.nonce}") for r in records)))
+        strangers = sorted(site.entries.difference(*((r.id, hidden_name(r)) for r in records)))
         if strangers and self._store.readable and not site.obstacle:
             detail = (
                 f"pool {name} holds {len(strangers)} entries with no record, such as "

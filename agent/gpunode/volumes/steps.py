@@ -9,8 +9,7 @@ from gpunode.host import mounts
 from gpunode.host.holders import holders
 from gpunode.volumes.backends.base import Backend
 from gpunode.volumes.backends.kinds import backend_of
-from gpunode.volumes.backends.whole_mount import entries
-from gpunode.volumes.folder import VolumeFolder
+from gpunode.volumes.folder import VolumeFolder, hidden_name, pool_entries
 from gpunode.volumes.record import VolumeRecord
 
 _OR_FORGET = "put that right, or drop the record with --forget"
@@ -31,8 +30,8 @@ def later_state(record: VolumeRecord) -> VolumeRecord | None:
 
 def create(record: VolumeRecord) -> None:
     backend = _on_its_disk(record)
-    own = {record.id, f".{record.nonce}"}
-    if backend.takes_whole_pool and (others := entries(Path(record.pool_path)) - own):
+    own = {record.id, hidden_name(record)}
+    if backend.takes_whole_pool and (others := pool_entries(Path(record.pool_path)) - own):
         raise Unsupported(
             f"{record.pool_path} holds files that are not this volume's, such as "
             f"{min(others)}; empty it first, or adopt a lost volume with `gpunode repair`"

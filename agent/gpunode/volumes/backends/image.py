@@ -40,13 +40,18 @@ class Image(Backend):
                 return f"{tool} is not installed; install the package {package}"
         try:
             programs.run("losetup", "--find")
-            if cls.filesystem not in (read_attribute(Path("/proc/filesystems")) or "").split():
+            if not cls.is_loaded():
                 programs.run("modprobe", cls.filesystem)
         except ProgramFailed as error:
             return (
                 f'it needs loop devices and {cls.filesystem} ({error}); or use kind = "directory"'
             )
         return None
+
+    @classmethod
+    def is_loaded(cls) -> bool:
+        """Whether the kernel has the filesystem without loading a module."""
+        return cls.filesystem in (read_attribute(Path("/proc/filesystems")) or "").split()
 
     def create(self) -> None:
         self.detach()

@@ -1,17 +1,12 @@
 """A whole filesystem as one volume."""
 
-import os
 from pathlib import Path
 
 from gpunode.errors import Unsupported
 from gpunode.host import mounts
 from gpunode.volumes.backends.base import Backend, Use
-from gpunode.volumes.folder import is_hidden_folder, read_label
+from gpunode.volumes.folder import is_hidden_folder, pool_entries, read_label
 from gpunode.volumes.rules import Direction, Resizing
-
-
-def entries(pool_path: Path) -> set[str]:
-    return set(os.listdir(pool_path)) - {"lost+found"}
 
 
 class WholeMount(Backend):
@@ -22,7 +17,7 @@ class WholeMount(Backend):
     def obstacle(cls, pool_path: Path) -> str | None:
         if not cls.is_present(pool_path):
             return f"{pool_path} is not a mount point; mount its disk there"
-        names = entries(pool_path)
+        names = pool_entries(pool_path)
         if names and not any(
             is_hidden_folder(name) or read_label(pool_path / name) for name in names
         ):
