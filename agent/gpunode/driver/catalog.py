@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gpunode.driver import vendor_files
 from gpunode.driver.device_nodes import CONTROL, MODESET, UVM, Nodes
-from gpunode.driver.models import CONTAINER_PATH, DeviceNode, Mount
+from gpunode.driver.models import CONTAINER_PATH, READ_ONLY, DeviceNode, Mount
 from gpunode.driver.volume import Assembled
 from gpunode.gpus.sample import Card
 
@@ -16,7 +16,6 @@ SOCKETS = ("/run/nvidia-persistenced/socket", "/run/nvidia-fabricmanager/socket"
 # Keeps an NVIDIA runtime that is installed too from adding the GPUs that the image asks for.
 ENV = {"NVIDIA_VISIBLE_DEVICES": "void"}
 
-_READ_ONLY = ["ro", "nosuid", "nodev", "bind"]
 # Where a loader looks with no ld.so.cache and no search path. Debian, Ubuntu and Arch search
 # /usr/lib, and RHEL and SUSE only /usr/lib64.
 _LOADER_FOLDERS = ("/usr/lib", "/usr/lib64")
@@ -74,7 +73,7 @@ class Catalog:
 
     def mounts(self, capabilities: Collection[str]) -> list[Mount]:
         """The volume, and the files that are looked for at fixed places."""
-        mounts = [Mount(str(self.volume.path), CONTAINER_PATH, _READ_ONLY)]
+        mounts = [Mount(str(self.volume.path), CONTAINER_PATH, READ_ONLY)]
         for name in self.volume.contents.files:
             folder, _, rest = name.partition("/")
             needs = ("compute",) if name == vendor_files.OPENCL else ("graphics", "display")
@@ -116,7 +115,7 @@ class Catalog:
         return {"bin": ("/usr/bin",), "lib64/gbm": _GBM_FOLDERS}.get(folder, ())
 
     def _file(self, name: str, container_path: str) -> Mount:
-        return Mount(f"{self.volume.path}/{name}", container_path, _READ_ONLY)
+        return Mount(f"{self.volume.path}/{name}", container_path, READ_ONLY)
 
     def _node(self, name: str) -> DeviceNode:
         return DeviceNode(f"{self.dev}/{name}", f"/dev/{name}")

@@ -5,6 +5,9 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 CONTAINER_PATH = "/usr/local/nvidia"
+# The options of a bind mount.
+READ_ONLY = ["ro", "nosuid", "nodev", "bind"]
+READ_WRITE = ["rw", "nosuid", "nodev", "bind"]
 
 
 class Skipped(Struct, frozen=True):

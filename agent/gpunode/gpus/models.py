@@ -5,6 +5,8 @@ from typing import Annotated
 
 from msgspec import Meta, Struct, field
 
+WELL_STATES = ("healthy", "degraded")  # those in which a GPU is given new work
+
 
 class Profiling(Struct, frozen=True, kw_only=True):
     """Means since the last sample, from Hopper on: ratios, and bytes a second."""

@@ -15,7 +15,7 @@ from gpunode.config import CdiConfig, Config
 from gpunode.driver import cdi
 from gpunode.driver.catalog import Catalog
 from gpunode.driver.manager import DriverManager
-from gpunode.driver.models import Mount
+from gpunode.driver.models import READ_WRITE, Mount
 from gpunode.errors import explain
 from gpunode.host.files import write_if_changed
 from gpunode.host.tasks import in_thread
@@ -168,7 +168,7 @@ def _share_specs(
 
 @functools.lru_cache(maxsize=4096)
 def _volume(volume_id: str, path: str) -> msgspec.Raw:
-    mount = Mount(path, f"/volumes/{volume_id}", ["rw", "nosuid", "nodev", "bind"])
+    mount = Mount(path, f"/volumes/{volume_id}", READ_WRITE)
     return cdi.device(volume_id, cdi.Edits(mounts=[mount]))
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from gpunode.conditions import Condition
 from gpunode.driver import cdi
 from gpunode.driver.catalog import CAPABILITIES, ENV, Catalog
-from gpunode.driver.models import Mount
+from gpunode.driver.models import READ_ONLY, READ_WRITE, Mount
 from gpunode.driver.volume import Assembled
 from gpunode.errors import Error, explain
 from gpunode.host.tasks import in_thread
@@ -21,7 +21,6 @@ from gpunode.shares.record import ShareRecord
 from gpunode.shares.state import ShareFolder
 
 _IN_CONTAINER = "/usr/local/gpunode"  # as in native/limiter
-_READ_ONLY = ["ro", "nosuid", "nodev", "bind"]
 
 
 @dataclass(frozen=True)
@@ -172,19 +171,17 @@ def _limited(mounts: list[Mount], used: Limiter, folder: ShareFolder) -> list[Mo
             Mount(shims.get(source, mount.host_path), mount.container_path, mount.options)
         )
         result += [
-            Mount(shim, f"{mount.container_path}/{real.relative_to(source)}", _READ_ONLY)
+            Mount(shim, f"{mount.container_path}/{real.relative_to(source)}", READ_ONLY)
             for real, shim in shims.items()
             if source in real.parents
         ]
     return [
         *result,
         *(
-            Mount(str(used.real(library)), f"{_IN_CONTAINER}/driver/{private}", _READ_ONLY)
+            Mount(str(used.real(library)), f"{_IN_CONTAINER}/driver/{private}", READ_ONLY)
             for library, private in PRIVATE_NAMES.items()
         ),
-        Mount(str(used.turns), f"{_IN_CONTAINER}/turns", _READ_ONLY),
-        Mount(str(folder.state), f"{_IN_CONTAINER}/share", _READ_ONLY),
-        Mount(
-            str(folder.ledger), f"{_IN_CONTAINER}/share/ledger", ["rw", "nosuid", "nodev", "bind"]
-        ),
+        Mount(str(used.turns), f"{_IN_CONTAINER}/turns", READ_ONLY),
+        Mount(str(folder.state), f"{_IN_CONTAINER}/share", READ_ONLY),
+        Mount(str(folder.ledger), f"{_IN_CONTAINER}/share/ledger", READ_WRITE),
     ]

@@ -13,6 +13,7 @@ from gpunode.config import Config
 from gpunode.driver.manager import DriverManager
 from gpunode.errors import InUse, NoCapacity, Unavailable
 from gpunode.gpus.inventory import Inventory
+from gpunode.gpus.models import WELL_STATES
 from gpunode.layout import Layout
 from gpunode.shares import placement, rules, slots
 from gpunode.shares.delivery import Delivery
@@ -188,7 +189,7 @@ class Shares:
 
     def _is_well(self, uuid: str) -> bool:
         return any(
-            gpu.health.state in ("healthy", "degraded")
+            gpu.health.state in WELL_STATES
             and uuid in (gpu.uuid, *(device.uuid for device in gpu.mig_devices))
             for gpu in self._inventory.gpus
         )

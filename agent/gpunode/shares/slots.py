@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 from gpunode.errors import Invalid
-from gpunode.gpus.models import Gpu
+from gpunode.gpus.models import WELL_STATES, Gpu
 from gpunode.shares.placement import Slot
 from gpunode.shares.record import ShareRecord
 
@@ -18,7 +18,7 @@ def list_slots(
             shares[uuid].append(record)
     slots = []
     for gpu in gpus:
-        is_well = gpu.health.state in ("healthy", "degraded")
+        is_well = gpu.health.state in WELL_STATES
         withheld = cordon_of(gpu.uuid) if is_well else f"is {gpu.health.state}"
         slots.append(
             Slot(

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from gpunode import strict
 from gpunode.client import Client, ClientError
 from gpunode.errors import Invalid, Unavailable, Unsupported
+from gpunode.gpus.models import WELL_STATES
 from gpunode.models import Gpu, Node
 from gpunode.slurm.commands import Slurm
 from gpunode.units import MIB
@@ -66,7 +67,7 @@ def _faults(node: Node, gpus: Sequence[Gpu]) -> list[str]:
     faults += [it.detail for it in node.conditions if it.code in _DRAINING_CONDITIONS]
     for gpu in gpus:
         label, health = f"GPU {gpu.uuid if gpu.index is None else gpu.index}", gpu.health
-        if health.state not in ("healthy", "degraded"):
+        if health.state not in WELL_STATES:
             why = f" ({health.reasons[0].code}, {health.advice})" if health.reasons else ""
             faults.append(f"{label} {health.state}{why}")
         elif gpu.cordon:
