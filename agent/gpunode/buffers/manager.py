@@ -115,7 +115,7 @@ class Buffers:
         await self._require_recovered()
         if record.phase in ("staged-in", "running") and not write.dry_run:
             await self._storage.link(record)  # no job starts on a volume that is not there
-        return await self._move(buffer_id, write, lambda now: lifecycle.begin(now, _now()))
+        return await self._move(buffer_id, write, lambda current: lifecycle.begin(current, _now()))
 
     async def revoke(self, buffer_id: str, write: Write) -> Buffer:
         return await self._move(buffer_id, write, lifecycle.revoke)
@@ -224,9 +224,9 @@ class Buffers:
             is_new = self._records.get(record.id) is None
             return self._describe(record, self._room(record).estimates(_now()) if is_new else None)
         await self._wait_while(record.id, working, deadline)
-        if (now := self._records.get(record.id)) is None or now.nonce != record.nonce:
+        if (current := self._records.get(record.id)) is None or current.nonce != record.nonce:
             raise Conflict("the buffer was deleted while this request waited")
-        return self._describe(now)
+        return self._describe(current)
 
     def _estimated(self) -> dict[str, datetime]:
         if self._estimates[0] != self._store.revision.value:

@@ -38,10 +38,8 @@ class Room:
         self._count(config)
 
     def _count(self, config: BuffersConfig) -> None:
-        pools, pending = (
-            self._volumes.pools.all(),
-            [r for r in self._records if r.phase == "pending"],
-        )
+        pools = self._volumes.pools.all()
+        pending = [record for record in self._records if record.phase == "pending"]
         # A pool that has left the config has no room, which is not the same as no limit.
         self._capacity: dict[Account, int] = {
             **{a: 0 for entry in self._queue for a in entry.wants if isinstance(a, str)},

@@ -83,10 +83,10 @@ class Worker:
                 log.warning(
                     "buffer failed", buffer=record.id, step=failure.step, cause=failure.detail
                 )
-            return lambda now: lifecycle.fail(now, failure, self.progress.get(record.id))
+            return lambda current: lifecycle.fail(current, failure, self.progress.get(record.id))
         finally:
             self._interruptible.pop(record.id, None)
-        return lambda now: lifecycle.finish(now, self.progress.get(record.id))
+        return lambda current: lifecycle.finish(current, self.progress.get(record.id))
 
     async def _take_step(self, record: BufferRecord) -> None:
         match record.phase:
@@ -95,7 +95,7 @@ class Worker:
                     await self._storage.set_up(record)
                     await self._storage.link(record)
                     if record.spec.create_persistent or record.spec.destroy_persistent:
-                        await self._commit(record, lambda now: replace(now, is_set_up=True))
+                        await self._commit(record, lambda current: replace(current, is_set_up=True))
                 await self._transfer(record, "in")
             case "post-run":
                 async with self._step("post-run"):
@@ -147,12 +147,12 @@ class Worker:
         while True:
             with suppress(Unavailable):
                 async with store.transaction() as transaction:
-                    now = self._records.require(record.id)
-                    if now.phase == record.phase:  # or it was deleted meanwhile
-                        if following := outcome(now):
+                    current = self._records.require(record.id)
+                    if current.phase == record.phase:  # or it was deleted meanwhile
+                        if following := outcome(current):
                             self._records.put(transaction, following)
                         else:
-                            self._records.remove(transaction, now.id)
+                            self._records.remove(transaction, current.id)
                 return
             await store.revision.wait_past(store.revision.value)
 

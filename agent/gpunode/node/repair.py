@@ -63,11 +63,9 @@ async def repair(layout: Layout, config: Config, *, dry_run: bool) -> Repair:
     rows = {("volume", record.id): msgspec.json.encode(record).decode() for record in found}
     if result.fault:
         saved = _salvage(layout)
-        result.kept_as, result.salvaged, rows = (
-            salvage.set_aside(layout.store),
-            len(saved),
-            saved | rows,
-        )
+        result.kept_as = salvage.set_aside(layout.store)
+        result.salvaged = len(saved)
+        rows = saved | rows
     try:
         with closing(Database(layout.store)) as database:
             database.write(rows)
