@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import settings
@@ -10,6 +11,9 @@ settings.load_profile("seeded")
 
 for name in [name for name in os.environ if name.startswith("GPUNODE_")]:
     del os.environ[name]  # a developer's own agent is not under test
+
+# A shell's `&` ignores SIGINT, and the children that we interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture
