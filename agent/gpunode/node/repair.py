@@ -10,19 +10,21 @@ from msgspec.structs import replace
 
 from gpunode.buffers import lifecycle
 from gpunode.buffers.record import BufferRecord
+from gpunode.buffers.records import Records as BufferRecords
 from gpunode.config import Config
 from gpunode.errors import Unavailable, explain, printable
 from gpunode.gpus.health.journal import Journal
 from gpunode.gpus.models import Cordon
 from gpunode.layout import Layout
 from gpunode.shares.record import ShareRecord
+from gpunode.shares.records import Records as ShareRecords
 from gpunode.store import salvage
 from gpunode.store.database import LAST_START, Database, Key
 from gpunode.store.store import Store
 from gpunode.volumes import labels
 from gpunode.volumes.pools import configured_pools
 from gpunode.volumes.record import VolumeRecord
-from gpunode.volumes.records import Records
+from gpunode.volumes.records import Records as VolumeRecords
 
 # The records that have no label to be rebuilt from, and are safer stale than lost.
 _FROM_BACKUP: dict[str, type] = {
@@ -50,10 +52,12 @@ async def repair(layout: Layout, config: Config, *, dry_run: bool) -> Repair:
     """The caller holds the root's lock. A sound store only gains the volumes that it lacks."""
     store = Store(layout.store, layout.run, must_exist=layout.node_id.exists())
     try:
-        known = {record.id: record for record in Records(store).values()}
-        for kind, model in _FROM_BACKUP.items():
-            if kind != "epoch":
-                store.table(kind, model)
+        # Damage shows only once a kind is decoded, so each that the agent reads is read here.
+        known = {record.id: record for record in VolumeRecords(store).values()}
+        ShareRecords(store)
+        BufferRecords(store)
+        for kind in ("cordon", "pool", "health"):
+            store.table(kind, _FROM_BACKUP[kind])
         result = Repair(fault=store.read_fault, store_id=store.id)
     finally:
         await store.close()

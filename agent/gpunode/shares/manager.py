@@ -20,15 +20,14 @@ from gpunode.shares.delivery import Delivery
 from gpunode.shares.models import Enforcement, Share, ShareRequest, ShareStatus
 from gpunode.shares.placement import Slot
 from gpunode.shares.record import WHOLE, ShareRecord, Terms
+from gpunode.shares.records import Records
 from gpunode.shares.turns import TurnServer
 from gpunode.shares.usage import Usage
-from gpunode.store.records import ResourceRecords
 from gpunode.store.store import Store
 from gpunode.store.write import Write
 from gpunode.units import format_size
 
 CDI_KIND = "gpunode.io/share"
-MAX_SHARES = 4096
 
 
 class Shares:
@@ -47,7 +46,7 @@ class Shares:
         self._inventory = inventory
         self._driver = driver
         self._cordon_of = cordon_of
-        self._records = ResourceRecords(store, "share", ShareRecord, limit=MAX_SHARES)
+        self._records = Records(store)
         # Even behind a store that is partly unreadable, running shares take turns and are measured.
         self._granted = self._records.table
         self._ids = {record.token: record.id for record in self._granted.values()}
