@@ -8,6 +8,7 @@ import pytest
 
 from gpunode.units import GIB
 from tests.support.agent import GPUNODE, gpunode
+from tests.support.authority import Authority
 
 
 def test_status_gpus_and_driver_say_that_they_are_simulated(agent):
@@ -54,6 +55,12 @@ def test_no_agent_is_one_line_with_the_fix(tmp_path):
     (line,) = result.stderr.splitlines()
     assert result.returncode == 1
     assert "start the agent" in line
+
+
+def test_a_failed_handshake_points_at_tls(agents, tmp_path):
+    url = agents.start(api=Authority(tmp_path / "ca").api_config()).url
+    assert "--ca-file" in gpunode("gpus", "--url", url).stderr
+    assert "use https://" in gpunode("gpus", "--url", url.replace("https", "http")).stderr
 
 
 def test_the_version_is_the_packages():

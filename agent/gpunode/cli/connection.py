@@ -60,9 +60,7 @@ def with_client(command: Callable[..., Awaitable[None]]) -> Callable[..., None]:
             except ApiError as error:
                 raise _explain_refusal(error) from None
             except Unreachable as error:
-                raise Unavailable(
-                    f"{error}; start the agent, or name it with --root, GPUNODE_ROOT or --url"
-                ) from None
+                raise Unavailable(f"{error}; {_how_to_reach(client.address)}") from None
 
     @functools.wraps(command)
     def wrapper(**arguments: Any) -> None:
@@ -72,6 +70,14 @@ def with_client(command: Callable[..., Awaitable[None]]) -> Callable[..., None]:
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return wrapper
+
+
+def _how_to_reach(address: str | Path) -> str:
+    if isinstance(address, Path):
+        return "start the agent, or name it with --root, GPUNODE_ROOT or --url"
+    if address.startswith("https"):
+        return "check that the agent serves TLS there, and --ca-file and --cert-file"
+    return "check that the agent runs there, and use https:// if it serves TLS"
 
 
 def _explain_refusal(error: ApiError) -> Error:
