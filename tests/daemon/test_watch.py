@@ -79,6 +79,19 @@ def test_many_volumes_push_nothing_off_a_small_screen(agents):
     assert len(screen.splitlines()) <= 24
 
 
+def test_a_failed_gpu_is_explained_on_a_small_screen_full_of_mig_devices(agents):
+    agent = agents.start()
+    for index in range(7):
+        faults.partition(agent.sim, index, ["1g.10gb"] * 7)
+    faults.xid(agent.sim, 7, 79)
+    agent.socket.put("/v1/node/cordon", {"reason": "fans"})
+    until(lambda: agent.health(7)[0] == "failed" and len(agent.gpus()[6]["mig_devices"]) == 7)
+    with watching(agent, 80, 16) as terminal:
+        screen = terminal.wait_for("of 49 rows")
+    assert re.search(r"GPU 7 +xid_79 +reboot", screen)
+    assert "directory" in screen
+
+
 def test_a_pipe_is_refused(agent):
     refused = agent.cli("status", "--watch")
     assert (refused.returncode, refused.stdout) == (2, "")

@@ -68,7 +68,7 @@ class Screen:
         gpus = self._gpus(width)
         yield self._headline()
         yield _table(gpus, len(gpus.rows)) if gpus.rows else Text("No GPU is known.")
-        listings = [listing for listing in _listings(state) if listing.rows]
+        listings = [listing for listing in _listings(state, width) if listing.rows]
         lines = (options.height or console.height) - len(gpus.rows) - 2
         gap = 1 if lines >= 5 * len(listings) else 0
         rows = _share_out(lines - (1 + gap) * len(listings), [len(one.rows) for one in listings])
@@ -100,29 +100,27 @@ class Screen:
                     memory + f" {_gibibytes(now.memory_used, gpu.memory)}",
                     None if now.temperature is None else f"{now.temperature} C",
                     None if now.power is None else f"{now.power:.0f} W",
-                    self._share_bar(gpu.uuid, width) if not gpu.mig_devices else "split",
+                    _share_bar(self._state, gpu.uuid, width) if not gpu.mig_devices else "split",
                 ]
             )
-            for device in gpu.mig_devices:
-                used = _gibibytes(device.memory_used, device.memory).rjust(width + 6)
-                bar = self._share_bar(device.uuid, width)
-                rows.append([f"{gpu.index}:{device.index}", device.profile, "", used, "", "", bar])
         span = f"load, {width * CELL_SECONDS} s"
         return Listing(["gpu", "health", span, "memory, GiB", "temp", "power", "shares"], rows)
 
-    def _share_bar(self, uuid: str, width: int) -> Text | None:
-        if self._state.shares is None:
-            return None
-        requests = [share.spec.request for share in self._state.shares if uuid in share.status.gpus]
-        return stack(requests, width) + f" {_percent(sum(requests)):>4}"
+
+def _share_bar(state: State, uuid: str, width: int) -> Text | None:
+    if state.shares is None:
+        return None
+    requests = [share.spec.request for share in state.shares if uuid in share.status.gpus]
+    return stack(requests, width) + f" {_percent(sum(requests)):>4}"
 
 
-def _listings(state: State) -> list[Listing]:
+def _listings(state: State, width: int) -> list[Listing]:
     names = {gpu.uuid: str(gpu.index) for gpu in state.gpus}
     names |= {d.uuid: f"{gpu.index}:{d.index}" for gpu in state.gpus for d in gpu.mig_devices}
     buffers, shares, volumes = state.buffers or [], state.shares or [], state.volumes or []
     return [
         Listing(["on", "trouble", "advice", "detail"], _troubles(state)),
+        Listing(["mig", "profile", "memory, GiB", "shares"], _mig_devices(state, width)),
         Listing(["buffer", "phase", "staging"], [_buffer(b) for b in sorted(buffers, key=_calm)]),
         Listing(
             ["share", "phase", "gpu", "time", "uses", "memory"],
@@ -133,16 +131,30 @@ def _listings(state: State) -> list[Listing]:
     ]
 
 
+def _mig_devices(state: State, width: int) -> list[Row]:
+    return [
+        [
+            f"{gpu.index}:{device.index}",
+            device.profile,
+            _gibibytes(device.memory_used, device.memory),
+            _share_bar(state, device.uuid, width),
+        ]
+        for gpu in state.gpus
+        for device in gpu.mig_devices
+    ]
+
+
 def _troubles(state: State) -> list[Row]:
-    rows: list[Row] = []
+    """Failed GPUs come first, as a small screen has room for only a few rows."""
+    failed = [gpu for gpu in state.gpus if gpu.health.state == "failed"]
+    others = [gpu for gpu in state.gpus if gpu.health.state != "failed"]
+    rows = [row for gpu in failed for row in _troubles_of(gpu)]
     if None in (state.shares, state.volumes, state.buffers):
         rows.append(["node", _code("unknown"), None, "the shares, volumes and buffers"])
     if state.node.cordon:
         rows.append(["node", _code("cordoned"), None, output.cordon(state.node.cordon)])
     rows += [["node", _code(found.code), None, found.detail] for found in state.node.conditions]
-    for gpu in sorted(state.gpus, key=lambda gpu: gpu.health.state != "failed"):
-        rows += _troubles_of(gpu)
-    return rows
+    return rows + [row for gpu in others for row in _troubles_of(gpu)]
 
 
 def _troubles_of(gpu: Gpu) -> list[Row]:
