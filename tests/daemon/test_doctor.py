@@ -4,11 +4,14 @@ import json
 import os
 import signal
 import socket
+import subprocess
 import tarfile
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 import pytest
 
+from gpunode.doctor.running import config_file_of
 from gpunode.sim import faults
 from tests.support.authority import Authority
 from tests.support.waiting import until
@@ -103,6 +106,25 @@ def test_a_bad_config_is_found_while_the_agent_runs_on_the_old_one(node):
     assert "did you mean 'interval'" in examine(node)["config_invalid"]["cause"]
 
 
+def test_a_folder_in_place_of_the_config_is_a_fault(node):
+    result = node.cli("doctor", "--config", node.root)
+    assert result.returncode == 1
+    assert "Is a directory [config_invalid]" in result.stdout
+
+
+def test_another_users_config_is_not_taken_for_none(monkeypatch):
+    def refuse(path):
+        raise PermissionError(path)
+
+    command = ["sh", "-c", "echo; read _", "--config", "relative.toml"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as agent:
+        agent.stdout.readline()
+        assert config_file_of(agent.pid) == Path.cwd() / "relative.toml"
+        monkeypatch.setattr(Path, "readlink", refuse)
+        with pytest.raises(PermissionError):
+            config_file_of(agent.pid)
+
+
 def test_a_hung_agent_and_a_hung_driver_do_not_hang_it(node):
     node.process.send_signal(signal.SIGSTOP)
     assert "agent_silent" in faults_of(node, "--deadline", "1")
@@ -140,6 +162,22 @@ def test_a_bundle_holds_no_secret(node, tmp_path, is_up):
     )
     assert not is_up or "pasted by mistake: [redacted]" in texts["state.json"]
     assert [(name, s) for name, text in texts.items() for s in secrets if s in text] == []
+
+
+def test_a_bundle_holds_no_token_that_is_in_force_but_in_no_file(node, tmp_path):
+    node.layout.reader_token.write_text(os.urandom(32).hex())
+    node.reload()
+    tokens = [node.token("admin"), node.token("reader")]
+    node.socket.put("/v1/node/cordon", {"reason": " and ".join(tokens)})
+    for file in (node.layout.admin_token, node.layout.reader_token):
+        file.write_text("")
+
+    examine(node, "--bundle", bundle := tmp_path / "support.tar.gz")
+
+    with tarfile.open(bundle) as archive:
+        text = "".join(archive.extractfile(member).read().decode() for member in archive)
+    assert "[redacted] and [redacted]" in text
+    assert [token for token in tokens if token in text] == []
 
 
 def test_a_bundle_replaces_no_link(node, tmp_path):

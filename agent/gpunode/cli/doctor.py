@@ -62,6 +62,8 @@ def _print_report(report: "Report") -> None:
     rows = []
     for finding in report.findings:
         words = output.text(finding.cause)
+        if finding.code not in ("ok", "not_checked"):
+            words += output.text(f" [{finding.code}]")  # all that a caller without rights is told
         if finding.level != "ok":
             words += Text.assemble("\n", ("fix: ", "bold"), output.text(finding.fix))
         rows.append([Text(finding.level, _STYLES[finding.level]), finding.check, words])

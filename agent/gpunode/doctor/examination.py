@@ -79,7 +79,7 @@ class Examination:
         path = self._config_file or (running.config_file_of(self._pid) if self._pid else None)
         if path is None and self._root is None and SYSTEM_CONFIG.exists():
             path = SYSTEM_CONFIG
-        if path and path.exists():
+        if path and path.is_file():
             path.open("rb").close()  # a file that only we cannot read is not a bad one
         try:
             self._patient.config = config.find(path, self._root)

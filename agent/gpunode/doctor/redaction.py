@@ -14,6 +14,8 @@ _SHAPES = [
     r"-----BEGIN [A-Z ]*PRIVATE KEY-----(?s:.*?)(?:-----END [A-Z ]*PRIVATE KEY-----|\Z)",
     r"(?i:(?<=bearer ))[!#-\[\]-~]{16,}",
     r"(?<=://)[^/\s@]+(?=@)",  # a URL's user and password
+    r"(?<![\w-])(?=[\w-]*[A-Z])[\w-]{43}(?![\w-])",  # a token that the agent made
+    r"\b[0-9a-f]{64}\b",  # one from `openssl rand -hex 32`
     r"\b(?:AKIA|ASIA)[A-Z0-9]{16}\b",
     # An error in the config quotes the value, which may be a secret in place of its file's name.
     r"(?<=, not )[\\'\"\[{].*",

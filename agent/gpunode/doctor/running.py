@@ -29,8 +29,11 @@ def lock_holder(layout: Layout) -> int | None:
 
 
 def config_file_of(pid: int) -> Path | None:
-    """Blocks. The `--config` with which that agent was started."""
-    with suppress(OSError):
+    """Blocks. The `--config` with which that agent was started.
+
+    A PermissionError passes, so that a file that we cannot find is not taken for no file.
+    """
+    with suppress(FileNotFoundError, ProcessLookupError):
         words = os.fsdecode(Path(f"/proc/{pid}/cmdline").read_bytes()).split("\0")
         for word, following in itertools.pairwise(words):
             flag, _, value = word.partition("=")
