@@ -60,6 +60,14 @@ def test_markup_in_a_reason_is_text(node, page):
     assert page.locator("main img, .words b").count() == 0
 
 
+def test_an_empty_card_that_takes_no_work_is_not_called_full(node, page):
+    faults.xid(node.sim, 3, 79)
+    expect(gpu(page, 3).locator(".slots")).to_contain_text("withheld")
+    expect(gpu(page, 0).locator(".slots")).to_contain_text("free 100%")
+    node.admin.put("/v1/node/cordon", {"reason": "fans"})
+    expect(gpu(page, 0).locator(".slots")).to_contain_text("withheld")
+
+
 def test_load_is_charted_as_it_changes(node, page):
     faults.load(node.sim, 0, 80, 20 * GIB)
     expect(gpu(page, 0).locator("figure.load b")).to_have_text("80%")
@@ -75,6 +83,7 @@ def test_records_need_a_token(node, page):
     node.admin.put("/v1/volumes/scratch", {"size": "1GiB"})
     node.admin.put("/v1/buffers/job7?wait=20", {"uid": 0, "gid": 0, "size": "1GiB"})
     expect(page.locator("#why")).to_contain_text("need a token")
+    expect(page.locator("#login")).to_contain_text("make run")  # where the README's token is
     assert "train" not in page.content()
 
     enter_token(page, "wrong" * 8)
@@ -109,6 +118,9 @@ def test_it_fits_a_phone_and_follows_the_colour_scheme(node, page):
     enter_token(page, node.token("reader"))
     expect(page.locator("#volumes")).to_contain_text("vvv")
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    faults.load(node.sim, 0, 80, 20 * GIB + GIB // 2)
+    expect(gpu(page, 0).locator("figure.memory b")).to_have_text("20.5 GiB")
+    assert len({chart.bounding_box()["y"] for chart in gpu(page, 0).locator("svg").all()}) == 1
 
     def brightness(scheme):
         page.emulate_media(color_scheme=scheme)

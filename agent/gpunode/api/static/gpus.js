@@ -5,6 +5,7 @@ import { h, section } from "./dom.js";
 import { cordonNotice, notice } from "./node.js";
 import { badge, celsius, duration, fraction, moment, percent, size, toneOf, watts } from "./words.js";
 
+const WELL = ["healthy", "degraded"];
 const ADVICE = {
   wait: "Wait",
   restart_job: "Restart the job",
@@ -14,15 +15,15 @@ const ADVICE = {
   replace: "Replace the card",
 };
 
-export function gpuSection({ gpus, shares }, readings) {
+export function gpuSection({ node, gpus, shares }, readings) {
   const states = Object.entries(Object.groupBy(gpus, (gpu) => gpu.health.state));
   const counts = states.map(([state, found]) => `${found.length} ${state}`).join(", ");
   const note = counts && `${counts} · charts span ${duration(WINDOW)}, with now on the right`;
-  const rows = gpus.map((gpu) => row(gpu, shares, readings));
+  const rows = gpus.map((gpu) => row(gpu, node, shares, readings));
   return section("gpus", "GPUs", note, rows.length ? rows : h("p.empty", "No GPU is known."));
 }
 
-function row(gpu, shares, readings) {
+function row(gpu, node, shares, readings) {
   const { uuid, health, cordon } = gpu;
   const now = gpu.telemetry ?? {};
   const memoryScale = gpu.memory == null ? "" : `0–${size(gpu.memory)}`;
@@ -37,7 +38,7 @@ function row(gpu, shares, readings) {
     h("div.vitals", vital("temp", celsius(now.temperature)), vital("power", watts(now.power))),
     chart("load", percent(now.utilization), "0–100%", readings.runs(uuid, "load")),
     chart("memory", size(now.memory_used), memoryScale, readings.runs(uuid, "memory")),
-    h("div.slots", slots(gpu, shares)),
+    h("div.slots", slots(gpu, node, shares)),
     health.reasons.map(reasonNotice),
     cordon && cordonNotice("cordoned", cordon),
   );
@@ -52,27 +53,32 @@ function reasonNotice({ code, state, advice, evidence, first_seen }) {
   return notice(code, toneOf(state), words, `since ${moment(first_seen)}`);
 }
 
-function slots(gpu, shares) {
+function slots(gpu, node, shares) {
   const on = ({ uuid }) => shares?.filter((share) => share.status.gpus.includes(uuid));
+  // Such a card has nothing free, however empty it is.
+  const isWithheld = node.cordon || gpu.cordon || !WELL.includes(gpu.health.state);
+  const of = (name, device) => slot(name, isWithheld ? "withheld" : room(device.free), on(device));
   const devices = gpu.mig_devices.map((device) =>
-    slot(`MIG ${gpu.index}:${device.index} ${device.profile ?? ""}`, device.free, on(device)),
+    of(`MIG ${gpu.index}:${device.index} ${device.profile ?? ""}`, device),
   );
   // A card may still have shares from before it was split.
   const isSplit = devices.length > 0 && !on(gpu)?.length;
-  return [!isSplit && slot("shares of time", gpu.free, on(gpu)), devices];
+  return [!isSplit && of("shares of time", gpu), devices];
 }
 
-function slot(name, free, shares) {
+function room({ request, memory }) {
+  return request === 0 && memory === 0 ? "no room" : `free ${fraction(request)}, ${size(memory)}`;
+}
+
+function slot(name, note, shares) {
   const part = ({ id, spec }) => ({
     ratio: spec.request,
     label: `${id} ${fraction(spec.request)}`,
     title: `${id}: ${fraction(spec.request)} of the time, and ${size(spec.memory)}`,
   });
-  const isFull = free.request === 0 && free.memory === 0;
-  const room = isFull ? "no room" : `free ${fraction(free.request)}, ${size(free.memory)}`;
   return h(
     "figure",
-    h("figcaption", h("span", name), h("span", room)),
+    h("figcaption", h("span", name), h("span", note)),
     shares ? stack(shares.map(part)) : h("div.stack.unknown", "unknown"),
   );
 }
