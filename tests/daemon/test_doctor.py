@@ -106,6 +106,14 @@ def test_a_bad_config_is_found_while_the_agent_runs_on_the_old_one(node):
     assert "did you mean 'interval'" in examine(node)["config_invalid"]["cause"]
 
 
+def test_a_new_host_is_tried_though_the_port_is_the_agents(node):
+    port = node.url.rpartition(":")[2]
+    node.configure(api={"listen": f"192.0.2.1:{port}", "insecure": True})
+    assert "192.0.2.1" in examine(node)["cannot_listen"]["cause"]
+    node.configure(api={"listen": f"localhost:{port}"})
+    assert examine(node) == {}
+
+
 def test_a_folder_in_place_of_the_config_is_a_fault(node):
     result = node.cli("doctor", "--config", node.root)
     assert result.returncode == 1

@@ -65,10 +65,11 @@ def check_credentials(patient: Patient) -> list[Finding]:
 def check_address(patient: Patient) -> list[Finding]:
     address, url = patient.config.api.listen, patient.node and patient.node.url
     host, port = split_address(address)
-    if url and url.endswith(f":{port}"):
+    if url and url.endswith(f"//{address}"):
         return [ok("network", f"the agent listens at {url}")]
     try:
-        _try_to_bind(host, port)
+        # The agent's own port is free after a restart, so then only the host is in question.
+        _try_to_bind(host, 0 if url and url.endswith(f":{port}") else port)
     except OSError as error:
         if isinstance(error, PermissionError) and not patient.has_rights:
             raise
