@@ -90,6 +90,17 @@ def test_a_request_that_comes_too_slowly_is_refused_but_an_idle_master_stays(nod
     node.reload(api={"request_timeout": 600})
 
 
+def test_a_head_that_is_too_large_is_told_the_limit(connect):
+    def ask(path, headers):
+        return answer(connect(f"GET {path} HTTP/1.1\r\nHost: x\r\n{headers}\r\n"))
+
+    long = "x" * (limits.LINE_BYTES + 1)
+    assert ask(f"/{long}", "") == (400, "invalid", limits.LINE_BYTES)
+    assert ask("/healthz", f"X: {long}\r\n") == (400, "invalid", limits.LINE_BYTES)
+    assert ask("/healthz", "X: y\r\n" * (limits.HEADERS - 1))[0] == 200
+    assert ask("/healthz", "X: y\r\n" * limits.HEADERS) == (400, "invalid", limits.HEADERS)
+
+
 def test_refused_writes_without_credentials_cannot_fill_the_log(node):
     anonymous = node.anonymous
     for _ in range(2 * limits.LOGGED_STRANGERS + 1):  # twice, as a new minute may begin

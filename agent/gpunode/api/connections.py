@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
+from aiohttp.http_exceptions import HttpProcessingError, LineTooLong
 
 from gpunode.api import limits, problems
 from gpunode.config import is_loopback
@@ -32,7 +32,15 @@ class Connection(web.RequestHandler):
     ) -> None:
         """`host` is None on the Unix socket."""
         loop = asyncio.get_running_loop()
-        super().__init__(server, loop=loop, access_log=None, auto_decompress=False)  # type: ignore[arg-type]
+        super().__init__(
+            server,
+            loop=loop,
+            access_log=None,  # type: ignore[arg-type]
+            auto_decompress=False,
+            max_line_size=limits.LINE_BYTES,
+            max_field_size=limits.LINE_BYTES,
+            max_headers=limits.HEADERS,
+        )
         self._house = house
         self._socket = accepted
         self.uid = peer_uid(accepted) if host is None else None
@@ -80,9 +88,18 @@ class Connection(web.RequestHandler):
         """aiohttp answers bad HTTP in plain text, and logs its bytes, which may be a token."""
         if not isinstance(exc, HttpProcessingError):
             return super().handle_error(request, status, exc, message)
-        response = problems.respond(Invalid(f"this is not valid HTTP ({type(exc).__name__})"))
+        response = problems.respond(_bad_http(exc))
         response.force_close()
         return response
+
+
+def _bad_http(error: HttpProcessingError) -> Invalid:
+    if isinstance(error, LineTooLong):
+        most = limits.LINE_BYTES
+        return Invalid(f"a request's line or a header may have at most {most} bytes", limit=most)
+    if error.message.startswith("Too many headers"):
+        return Invalid(f"a request may have at most {limits.HEADERS} headers", limit=limits.HEADERS)
+    return Invalid(f"this is not valid HTTP ({type(error).__name__})")
 
 
 class Connections:

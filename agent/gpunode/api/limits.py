@@ -3,6 +3,8 @@
 from gpunode.units import MIB
 
 BODY_BYTES = MIB
+LINE_BYTES = 8192  # of a request's line, and of each header
+HEADERS = 128
 NESTING = 16
 LIST_ITEMS = 10_000
 STRANGERS = 256  # connections that have shown no credentials
