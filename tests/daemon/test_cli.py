@@ -36,11 +36,21 @@ def test_a_volume_from_creation_to_deletion(agent):
 
 
 def test_a_url_needs_a_token_file(agent):
-    assert "--token-file" in gpunode("volume", "list", "--url", agent.url).stderr
+    refusal = gpunode("volume", "list", "--url", agent.url).stderr
+    assert "--token-file" in refusal
+    assert "root" not in refusal
     listing = gpunode(
         "volume", "pools", "--url", agent.url, "--token-file", agent.layout.reader_token
     )
     assert "10 GiB" in listing.stdout
+
+
+@pytest.mark.parametrize("url", ["http://127.0.0.1:94777", "http://127.0.0.1:port", "http://[::1"])
+def test_a_mistyped_url_is_one_line(url):
+    result = gpunode("gpus", "--url", url)
+    (line,) = result.stderr.splitlines()
+    assert result.returncode == 2
+    assert "bad host or port" in line
 
 
 def test_a_flag_names_the_agent_ahead_of_the_environment(agent, tmp_path):

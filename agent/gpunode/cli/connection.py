@@ -5,8 +5,10 @@ import functools
 import inspect
 import os
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
+from urllib.parse import urlsplit
 
 import typer
 
@@ -42,10 +44,18 @@ def connect(
         url = os.environ.get("GPUNODE_URL") or None
     if url is None:
         return Client.local(root or os.environ.get("GPUNODE_ROOT") or "/", token=token)
-    if not url.startswith(("http://", "https://")):
-        raise Invalid(f"--url must start with http:// or https://, as in http://{url}")
+    _require_url(url)
     tls = client_tls(ca_file, cert_file, key_file) if url.startswith("https") else None
     return Client(url, token=token, tls=tls)
+
+
+def _require_url(url: str) -> None:
+    if not url.startswith(("http://", "https://")):
+        raise Invalid(f"--url must start with http:// or https://, as in http://{url}")
+    with suppress(ValueError):
+        if (parts := urlsplit(url)).hostname and parts.port != 0:
+            return
+    raise Invalid(f"--url: {url} has a bad host or port; write it as in https://node1:9477")
 
 
 def with_client(command: Callable[..., Awaitable[None]]) -> Callable[..., None]:
@@ -58,7 +68,7 @@ def with_client(command: Callable[..., Awaitable[None]]) -> Callable[..., None]:
             try:
                 await command(client, **arguments)
             except ApiError as error:
-                raise _explain_refusal(error) from None
+                raise _explain_refusal(error, client.address) from None
             except Unreachable as error:
                 raise Unavailable(f"{error}; {_how_to_reach(client.address)}") from None
 
@@ -80,9 +90,10 @@ def _how_to_reach(address: str | Path) -> str:
     return "check that the agent runs there, and use https:// if it serves TLS"
 
 
-def _explain_refusal(error: ApiError) -> Error:
+def _explain_refusal(error: ApiError, address: str | Path) -> Error:
+    as_root = "run it as root, or " if isinstance(address, Path) else ""  # only the socket can tell
     hints = {
-        "unauthenticated": "this needs credentials: run it as root, or pass a valid --token-file",
+        "unauthenticated": f"this needs credentials: {as_root}pass a valid --token-file",
         "stale_epoch": f"{error.detail}; on the node itself, the socket needs no epoch",
     }
     kind = Invalid if error.code == "invalid" else Error
