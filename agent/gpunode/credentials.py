@@ -27,11 +27,24 @@ def read_tokens(path: Path) -> list[str]:
 def client_tls(
     ca_file: Path | None, cert_file: Path | None, key_file: Path | None
 ) -> ssl.SSLContext:
+    if key_file and not cert_file:
+        raise Invalid(f"the key {key_file} is of no use alone; name its certificate too")
     try:
         context = ssl.create_default_context(cafile=ca_file)
-        if cert_file:
-            context.load_cert_chain(cert_file, key_file)
     except OSError as error:
-        files = ", ".join(str(path) for path in (ca_file, cert_file, key_file) if path)
-        raise Invalid(f"cannot load {files} as PEM: {explain(error)}") from None
+        raise Invalid(f"cannot load the CA {ca_file}: {tls_cause(error)}") from None
+    if cert_file:
+        try:
+            context.load_cert_chain(cert_file, key_file)
+        except OSError as error:
+            key = f"the key {key_file}" if key_file else "a key from the same file"
+            raise Invalid(
+                f"cannot load the certificate {cert_file} with {key}: {tls_cause(error)}"
+            ) from None
     return context
+
+
+def tls_cause(error: OSError) -> str:
+    if isinstance(error, ssl.SSLError):
+        return (error.reason or "not readable as PEM").replace("_", " ").lower()
+    return str(error.strerror)

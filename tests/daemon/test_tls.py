@@ -7,6 +7,8 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from gpunode.credentials import client_tls
+from gpunode.errors import Invalid
 from tests.support.agent import gpunode
 from tests.support.authority import Authority
 from tests.support.http import Http
@@ -31,6 +33,19 @@ def test_client_certificates_admit_callers_and_may_carry_a_role(agents, tmp_path
     files = ["--ca-file", ours.folder / "ca.pem", "--cert-file", ours.issue("master")]
     assert "ready" in gpunode("volume", "list", "--url", agent.url, *files).stdout
     assert "certificate verify failed" in gpunode("gpus", "--url", agent.url).stderr
+
+
+def test_a_clients_unusable_file_is_named_alone(tmp_path):
+    authority = Authority(tmp_path / "ca")
+    ca, both = authority.folder / "ca.pem", authority.issue("master")
+    for files, complaint in [
+        ((tmp_path / "gone", both, None), r"the CA \S+gone: No such file"),
+        ((ca, ca, None), r"the certificate \S+ with a key from the same file: not readable"),
+        ((ca, ca, both), "key values mismatch"),
+        ((ca, None, both), "name its certificate too"),
+    ]:
+        with pytest.raises(Invalid, match=complaint):
+            client_tls(*files)
 
 
 def test_a_reload_takes_new_certificates(agents, tmp_path):

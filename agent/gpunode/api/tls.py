@@ -3,6 +3,7 @@
 import ssl
 
 from gpunode.config import ApiConfig
+from gpunode.credentials import tls_cause
 from gpunode.errors import Invalid
 
 
@@ -17,7 +18,7 @@ def server_context(config: ApiConfig) -> ssl.SSLContext | None:
     except OSError as error:
         raise Invalid(
             f"cannot load api.tls_cert ({config.tls_cert}) with api.tls_key ({config.tls_key}): "
-            f"{_cause(error)}; they must be PEM files that match, and the key unencrypted"
+            f"{tls_cause(error)}; they must be PEM files that match, and the key unencrypted"
         ) from None
     if config.tls_client_ca:
         context.verify_mode = ssl.CERT_REQUIRED
@@ -25,13 +26,7 @@ def server_context(config: ApiConfig) -> ssl.SSLContext | None:
             context.load_verify_locations(config.tls_client_ca)
         except OSError as error:
             raise Invalid(
-                f"cannot load api.tls_client_ca ({config.tls_client_ca}): {_cause(error)}; "
+                f"cannot load api.tls_client_ca ({config.tls_client_ca}): {tls_cause(error)}; "
                 "it must be a PEM file of certificates"
             ) from None
     return context
-
-
-def _cause(error: OSError) -> str:
-    if isinstance(error, ssl.SSLError):
-        return (error.reason or "not readable as PEM").replace("_", " ").lower()
-    return str(error.strerror)
