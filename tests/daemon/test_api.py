@@ -181,6 +181,8 @@ def test_an_epoch_fences_the_old_master_across_restarts_until_it_is_reset(agents
 
     assert agent.admin.delete("/v1/epochs/admin", Gpunode_Epoch=5).problem == (403, "forbidden")
     assert agent.cli("epoch", "list").stdout.split()[-2:] == ["admin", "5"]
+    mistyped = agent.cli("epoch", "reset", "admn")
+    assert mistyped.stdout == "admn had no epoch; these have one: admin.\n"
     assert agent.cli("epoch", "reset", "admin").returncode == 0
     assert agent.admin.delete("/v1/volumes/a").status == 204
 

@@ -24,5 +24,10 @@ async def list_epochs(client: Client, as_json: output.AsJson = False) -> None:
 @with_client
 async def reset(client: Client, credential: str) -> None:
     """Forget a credential's epoch, as when a master's counter has started over."""
+    fenced = [epoch.credential for epoch in await client.epochs()]
     await client.reset_epoch(credential)
-    output.console.print(f"{credential} has no epoch now.")
+    if credential in fenced:
+        output.console.print(f"{credential} has no epoch now.")
+    else:
+        others = f"; these have one: {', '.join(fenced)}" if fenced else ""
+        output.console.print(f"{credential} had no epoch{others}.")
