@@ -17,8 +17,9 @@ from gpunode.buffers.transfer import runner
 from gpunode.buffers.transfer.order import Order
 from gpunode.buffers.turns import Turns
 from gpunode.config import Config
-from gpunode.errors import Error, NoCapacity, Unavailable, as_error
+from gpunode.errors import Error, Unavailable, as_error
 from gpunode.layout import Layout
+from gpunode.volumes.rules import PoolFull
 
 log = structlog.get_logger()
 
@@ -77,7 +78,8 @@ class Worker:
             return None
         except _StepFailed as failed:
             failure = failed.failure
-            if failure.step == "setup" and _is_out_of_room(failed.error):
+            # The queue sees a full pool too. On a full disk it would admit the buffer for ever.
+            if isinstance(failed.error, PoolFull):
                 return lifecycle.lose_room
             if failure != record.error:
                 log.warning(
@@ -155,8 +157,3 @@ class Worker:
                             self._records.remove(transaction, current.id)
                 return
             await store.revision.wait_past(store.revision.value)
-
-
-def _is_out_of_room(error: Error) -> bool:
-    """The pool's own count, which the queue sees too, and not a disk that is really full."""
-    return isinstance(error, NoCapacity) and "free" in error.facts

@@ -18,6 +18,10 @@ _MAX_CLAIMS = 1000
 _MAX_NAMED = 10
 
 
+class PoolFull(NoCapacity):
+    """By the pool's own count of its volumes, whatever its disk has free."""
+
+
 @dataclass(frozen=True)
 class Agent:
     """Who the agent runs as."""
@@ -190,7 +194,7 @@ def _require_minimum(size: int, pool: Pool) -> None:
 def _require_room(wanted: int, pool: Pool) -> None:
     free = pool.free or 0
     if wanted > free:
-        raise NoCapacity(
+        raise PoolFull(
             f"pool {pool.name} has {format_size(free)} free, and this needs {format_size(wanted)}",
             free=free,
             wanted=wanted,
