@@ -51,6 +51,17 @@ async def test_a_cordon_drains_the_node_until_it_is_lifted(agents):
     assert await reason_after_check(agent.root, reason) is None
 
 
+async def test_an_unreadable_store_does_not_lift_a_cordons_drain(agents):
+    agent = agents.start("none")
+    agent.socket.put("/v1/node/cordon", {"reason": "new fans"})
+    reason = await reason_after_check(agent.root)
+    agent.stop()
+    agent.layout.store.write_bytes(b"junk" * 2000)
+    assert "store_unreadable" in agent.start().conditions()
+    assert await reason_after_check(agent.root, reason) == "gpunode: cordoned: new fans"
+    assert await reason_after_check(agent.root) is None
+
+
 @pytest.mark.parametrize(
     ("before", "after"), [(None, "gpunode: no answer from the agent"), ("new fans", "new fans")]
 )

@@ -19,8 +19,10 @@ _MAX_REASON = 200
 
 async def check_health(agent: Client, slurm: Slurm, name: str) -> str:
     """Drains the node or takes that back, unless the reason is another's. Says what it did."""
+    knows_cordons = False
     try:
-        faults = _faults(await agent.node(), await agent.gpus())
+        faults = _faults(node := await agent.node(), await agent.gpus())
+        knows_cordons = all(it.code != "store_unreadable" for it in node.conditions)
     except ClientError as error:
         faults = [f"no answer from the agent: {error}"]
     standing = slurm.node_reason(name)
@@ -31,6 +33,8 @@ async def check_health(agent: Client, slurm: Slurm, name: str) -> str:
         if reason != standing:
             slurm.drain(name, reason)
         return f"drained {name}: {reason}"
+    if standing and not knows_cordons:
+        return f"left {name} drained: it may be cordoned, as the agent cannot read its store"
     if standing:
         slurm.undrain(name)
         return f"resumed {name}"
