@@ -1,5 +1,6 @@
 """File operations that leave something whole behind, wherever they are interrupted."""
 
+import fcntl
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -72,6 +73,14 @@ def open_folder(path: Path) -> Iterator[int]:
         yield descriptor
     finally:
         os.close(descriptor)
+
+
+@contextmanager
+def lock_folder(path: Path) -> Iterator[int]:
+    """Waits for any other holder. The lock lasts while any copy of the descriptor is open."""
+    with open_folder(path) as descriptor:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield descriptor
 
 
 def sync_folder(path: Path) -> None:

@@ -1,6 +1,5 @@
 """A simulated machine on disk. A running agent sees every change at its next call."""
 
-import fcntl
 import os
 import time
 import uuid
@@ -13,7 +12,7 @@ from msgspec.structs import replace
 
 from gpunode.config import HostConfig
 from gpunode.errors import NotFound
-from gpunode.host.files import open_folder, write_if_changed
+from gpunode.host.files import lock_folder, write_if_changed
 from gpunode.sim import answers, kernel, packages
 from gpunode.sim.machine import Card, Machine
 from gpunode.sim.tree import write_tree
@@ -38,7 +37,7 @@ class Simulator:
     def install(self, profile: Machine) -> None:
         """Faults outlive the agent, as on real hardware. Only another profile starts afresh."""
         self.host.dev.mkdir(parents=True, exist_ok=True)
-        with self._locked():
+        with lock_folder(self.folder):
             if write_if_changed(self._profile_file, msgspec.json.encode(profile)):
                 self._machine_file.unlink(missing_ok=True)
                 self.clear_logs()
@@ -55,7 +54,7 @@ class Simulator:
     def log(self, *texts: str) -> None:
         """Appends records to the kernel log."""
         self._require_installed()
-        with self._locked(), self.kernel_log.open("ab") as log:
+        with lock_folder(self.folder), self.kernel_log.open("ab") as log:
             # Any rising number serves as the sequence.
             start, uptime = log.tell(), time.monotonic_ns() // 1000
             log.write(
@@ -64,7 +63,7 @@ class Simulator:
 
     def send_events(self, index: int, xid: int, count: int = 1) -> None:
         """Delivers Xids to every NVML event set that has registered the card."""
-        with self._locked(), self._events.open("a") as events:
+        with lock_folder(self.folder), self._events.open("a") as events:
             events.write(f"{index} {xid}\n" * count)
 
     def clear_logs(self) -> None:
@@ -78,7 +77,7 @@ class Simulator:
     @contextmanager
     def changing(self) -> Iterator[Machine]:
         self._require_installed()
-        with self._locked():
+        with lock_folder(self.folder):
             machine = self.machine()
             yield machine
             self._write(machine)
@@ -119,9 +118,3 @@ class Simulator:
                 f"no simulated machine in {self.folder}; "
                 "start one with `gpunode run --simulate PROFILE` and the same --root"
             )
-
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        with open_folder(self.folder) as descriptor:
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-            yield

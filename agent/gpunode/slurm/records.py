@@ -1,6 +1,5 @@
 """What the hooks tell each other: one file for each attempt of a job, and the nodes' pools."""
 
-import fcntl
 import os
 import re
 from datetime import datetime
@@ -12,7 +11,7 @@ from msgspec import Struct
 
 from gpunode.buffers.models import Needs
 from gpunode.errors import NotFound, Unavailable
-from gpunode.host.files import open_folder, write_if_changed
+from gpunode.host.files import lock_folder, write_if_changed
 from gpunode.volumes.models import Pool
 
 T = TypeVar("T")
@@ -93,8 +92,7 @@ class Records:
     def _write(self, path: Path, value: object) -> None:
         # The folder keeps it private. Its own mode would shut SlurmUser out after a run by root.
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with open_folder(self._folder) as folder:
-            fcntl.flock(folder, fcntl.LOCK_EX)  # a hook and `reconcile` share the temporary name
+        with lock_folder(self._folder):  # a hook and `reconcile` share the temporary name
             write_if_changed(path, msgspec.json.encode(value))
 
     def _path(self, buffer_id: str) -> Path:

@@ -4,7 +4,6 @@ The folder has the volume's name only while it carries the volume's label. It is
 removed, under a name that no id can have.
 """
 
-import fcntl
 import os
 import re
 from collections.abc import Collection, Iterator
@@ -15,7 +14,7 @@ import msgspec
 
 from gpunode.errors import Conflict, Unavailable
 from gpunode.host import programs, trees
-from gpunode.host.files import open_folder, sync_folder, write_if_changed
+from gpunode.host.files import lock_folder, sync_folder, write_if_changed
 from gpunode.volumes.record import VolumeRecord
 
 _LABEL = "label.json"
@@ -63,8 +62,7 @@ class VolumeFolder:
         """Our tools inherit this lock, so it also waits for one that outlived a killed agent."""
         if not self.is_ours():
             raise Unavailable(f"{self.path} is missing or has lost its label")
-        with open_folder(self.path) as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with lock_folder(self.path) as lock:
             self._lock = (lock,)
             try:
                 yield
