@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpunode.host.files import replace_link, replacing
+from gpunode.host.files import replace_link, write_if_changed
 
 
 @dataclass(frozen=True)
@@ -33,18 +33,13 @@ def write_tree(folder: Path, tree: Tree) -> None:
         elif isinstance(entry, Link):
             replace_link(path, entry.target)
         elif isinstance(entry, Program):
-            _write_file(path, entry.content, 0o755)
+            write_if_changed(path, entry.content, 0o755, durable=False)
         else:
-            _write_file(path, entry.encode() if isinstance(entry, str) else entry, 0o644)
+            content = entry.encode() if isinstance(entry, str) else entry
+            write_if_changed(path, content, durable=False)
     for parent, folders, files in os.walk(folder, topdown=False):
         for path in {Path(parent, name) for name in folders + files} - wanted:
             if path.is_dir() and not path.is_symlink():
                 path.rmdir()
             else:
                 path.unlink()
-
-
-def _write_file(path: Path, content: bytes, mode: int) -> None:
-    if not path.is_file() or path.read_bytes() != content:
-        with replacing(path, mode, durable=False) as file:
-            file.write(content)
