@@ -38,14 +38,14 @@ class Shares:
         store: Store,
         inventory: Inventory,
         driver: DriverManager,
-        cordon_of: Callable[[str], str | None],
+        why_withheld: Callable[[str], str | None],
     ) -> None:
-        """`cordon_of` says why the card with a UUID is withheld, if it is."""
+        """`why_withheld` takes a card's UUID, and answers for the cordons."""
         self._config = config
         self._store = store
         self._inventory = inventory
         self._driver = driver
-        self._cordon_of = cordon_of
+        self._why_withheld = why_withheld
         self._records = Records(store)
         # Even behind a store that is partly unreadable, running shares take turns and are measured.
         self._granted = self._records.table
@@ -73,7 +73,7 @@ class Shares:
                 await self._store.revision.wait_past(seen, self._config.gpus.interval)
 
     def slots(self) -> list[Slot]:
-        return slots.list_slots(self._inventory.gpus, self._granted.values(), self._cordon_of)
+        return slots.list_slots(self._inventory.gpus, self._granted.values(), self._why_withheld)
 
     def all(self) -> list[Share]:
         return [self._describe(record) for record in self._records.in_order()]

@@ -10,7 +10,7 @@ from gpunode.shares.record import ShareRecord
 
 
 def list_slots(
-    gpus: Sequence[Gpu], records: Iterable[ShareRecord], cordon_of: Callable[[str], str | None]
+    gpus: Sequence[Gpu], records: Iterable[ShareRecord], why_withheld: Callable[[str], str | None]
 ) -> list[Slot]:
     shares = defaultdict(list)
     for record in records:
@@ -19,7 +19,7 @@ def list_slots(
     slots = []
     for gpu in gpus:
         is_well = gpu.health.state in WELL_STATES
-        withheld = cordon_of(gpu.uuid) if is_well else f"is {gpu.health.state}"
+        withheld = why_withheld(gpu.uuid) if is_well else f"is {gpu.health.state}"
         slots.append(
             Slot(
                 uuid=gpu.uuid,
