@@ -19,7 +19,7 @@ from gpunode.layout import Layout
 from gpunode.shares.record import ShareRecord
 from gpunode.shares.records import Records as ShareRecords
 from gpunode.store import salvage
-from gpunode.store.database import LAST_START, Database, Key
+from gpunode.store.database import LAST_START, Database, Key, backup_folder
 from gpunode.store.store import Store
 from gpunode.volumes import labels
 from gpunode.volumes.pools import configured_pools
@@ -102,7 +102,7 @@ def _scan(
 
 
 def _salvage(layout: Layout) -> dict[Key, str]:
-    for source in (layout.store, layout.store.parent / "backup" / LAST_START):
+    for source in (layout.store, backup_folder(layout.store) / LAST_START):
         with suppress(sqlite3.Error, OSError, Unavailable):
             rows = salvage.read_copy(source, layout.run).rows
             if sound := {

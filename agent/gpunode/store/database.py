@@ -13,7 +13,7 @@ from gpunode.errors import Unavailable
 Key = tuple[str, str]  # a record's kind and id
 
 
-LAST_START = "store-last-start.db"  # in backup/
+LAST_START = "store-last-start.db"  # in the backup folder
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,10 @@ MIGRATIONS = [
         readable_from=1,
     ),
 ]
+
+
+def backup_folder(store: Path) -> Path:
+    return store.with_name("backup")
 
 
 class Database:
@@ -108,7 +112,7 @@ class Database:
             self._sql.execute(f"PRAGMA user_version = {len(migrations)}")
 
     def back_up(self, name: str) -> None:
-        folder = self._path.with_name("backup")
+        folder = backup_folder(self._path)
         folder.mkdir(mode=0o700, exist_ok=True)
         with closing(sqlite3.connect(folder / name)) as copy:
             self._sql.backup(copy)

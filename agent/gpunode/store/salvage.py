@@ -6,7 +6,7 @@ import time
 from contextlib import closing, suppress
 from pathlib import Path
 
-from gpunode.store.database import Contents, Database
+from gpunode.store.database import Contents, Database, backup_folder
 
 _PARTS = ("", "-wal", "-shm")
 
@@ -30,10 +30,8 @@ def copy_into(folder: Path, path: Path) -> Path:
 
 def set_aside(path: Path) -> Path | None:
     """Moves a broken store into backup/. Returns its new path, if there was one."""
-    kept = (
-        path.parent
-        / f"backup/store-broken-{time.strftime('%Y%m%dT%H%M%S')}-{time.time_ns() % 10**6}.db"
-    )
+    stamp = f"{time.strftime('%Y%m%dT%H%M%S')}-{time.time_ns() % 10**6}"
+    kept = backup_folder(path) / f"store-broken-{stamp}.db"
     kept.parent.mkdir(mode=0o700, exist_ok=True)
     for part in reversed(_PARTS):
         with suppress(FileNotFoundError):
