@@ -77,9 +77,9 @@ class XfsQuota(Backend):
     def audit(self) -> Condition | None:
         """Linux lets a file's owner move it to another project, so each one is looked at."""
         with open_folder(self.data_path) as root:
-            strays = self._has_left(root, ".", os.fstat(root))
-        strays += sum(self._has_left(*entry) for entry in trees.walk(self.data_path))
-        if not strays:
+            root_has_left = self._has_left(root, ".", os.fstat(root))
+        entries = trees.walk(self.data_path)
+        if not (root_has_left or any(self._has_left(*entry) for entry in entries)):
             return None
         return Condition(
             "volume_left_project",
@@ -92,7 +92,7 @@ class XfsQuota(Backend):
         """The same after a rebuilt store."""
         return _FIRST_PROJECT + int(self.record.nonce, 16) % 2**30
 
-    def _has_left(self, folder: int, name: str, status: os.stat_result) -> int:
+    def _has_left(self, folder: int, name: str, status: os.stat_result) -> bool:
         is_folder = stat.S_ISDIR(status.st_mode)
         if is_folder or stat.S_ISREG(status.st_mode):
             with suppress(OSError):  # it has gone, or is a mount
