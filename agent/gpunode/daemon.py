@@ -146,10 +146,9 @@ class Daemon:
         if changed := [name for name in now if now[name] != then[name]]:
             raise Invalid(f"changing {' and '.join(changed)} needs a restart")
         credentials = await in_thread(Credentials, config.api, self._layout)
-        for condition in certificates.conditions(credentials.expiries):
-            is_new = credentials.expiries != self._node.certificate_expiries
-            if is_new and condition.code == "certificate_expired":
-                raise Invalid(condition.detail)
+        await in_thread(
+            certificates.require_valid_if_new, config.api, self._node.certificate_expiries
+        )
         self._config = config
         logs.configure(config.log.level, config.log.format)
         self._api.reconfigure(credentials, config)

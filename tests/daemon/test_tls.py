@@ -106,6 +106,7 @@ def test_expiry_is_measured_and_a_bad_reload_keeps_the_old_credentials(agents, t
     tokens.write_text("n" * 16)
     for spoil, complaint in [
         (lambda: authority.issue("127.0.0.1", not_after=now - timedelta(days=1)), "expired on"),
+        (lambda: authority.issue("127.0.0.1", not_before=now + timedelta(days=1)), "not valid"),
         (lambda: pem.write_text("half a file"), "cannot load api.tls_cert"),
     ]:
         spoil()
@@ -115,3 +116,12 @@ def test_expiry_is_measured_and_a_bad_reload_keeps_the_old_credentials(agents, t
     authority.issue("127.0.0.1", not_after=datetime(2060, 1, 1, tzinfo=UTC))
     agent.reload()
     assert agent.conditions().keys() == {"no_gpu"}
+
+
+def test_an_expired_ca_does_not_hold_up_the_nodes_renewal(agents, tmp_path):
+    authority, now = Authority(tmp_path / "ca"), datetime.now(UTC)
+    old = authority.issue("old-ca", not_after=now - timedelta(days=1))
+    agent = agents.start("none", api=authority.api_config() | {"tls_client_ca": old})
+    authority.issue("127.0.0.1", not_after=now + timedelta(days=3))
+    agent.reload()
+    assert agent.conditions().keys() == {"no_gpu", "certificate_expired", "certificate_expiring"}
