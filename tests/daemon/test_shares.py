@@ -146,3 +146,12 @@ def test_without_a_working_limiter_shares_say_that_they_are_only_counted(agents)
     agent.reload(shares={"enforcement": "on"})
     assert "the total memory gave" in until(lambda: agent.conditions().get("limiter_failed"))
     assert agent.read("/v1/shares/a")["status"]["enforcement"]["time"] == "counted"
+
+
+def test_a_delete_that_does_not_wait_still_withdraws_the_cdi_device(agents):
+    agent = agents.start()
+    for _ in range(5):  # any other change of the node would hide a miss
+        agent.admin.put("/v1/shares/a", {"request": 1})
+        assert cdi_mounts(agent, "a")
+        assert agent.admin.delete("/v1/shares/a?wait=0&force=true").status == 204
+        until(lambda: not list(agent.layout.cdi.glob("*share-a*")), 10)

@@ -106,7 +106,8 @@ class Delivery:
                 self.delivered, self._faults = await in_thread(
                     self._apply, wanted, due, gone, volume
                 )
-            if any(record.id in self.delivered for record in due) or self.conditions() != before:
+            has_delivered = any(record.id in self.delivered for record in due)
+            if has_delivered or gone or self.conditions() != before:
                 self._on_change()
 
     def _is_current(self, record: ShareRecord, volume: Assembled) -> bool:
