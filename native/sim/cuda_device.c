@@ -54,7 +54,7 @@ static bool describe(unsigned place, struct device *device)
     unsigned slot = place % PLACES_PER_CARD;
     snprintf(card, sizeof card, "gpu%u", place / PLACES_PER_CARD);
     snprintf(subject, sizeof subject, slot ? "%s.mig%u" : "%s", card, slot - 1);
-    u64 is_split = 0, total_free[2] = {0};
+    u64 is_split = 0, total_free[2] = {0}, total_reserved[2] = {0};
     ask_numbers(card, "MigMode", &is_split, 1);
     *device = (struct device){.place_index = place};
     if ((is_split && !slot) || ask_text(subject, "UUID", device->uuid, sizeof device->uuid) != OK)
@@ -64,7 +64,9 @@ static bool describe(unsigned place, struct device *device)
     ask_numbers(card, "CudaComputeCapability", device->capability, 2);
     ask_numbers(card, "PciInfo", device->pci, 3);
     ask_numbers(subject, "MemoryInfo", total_free, 2);
-    device->total_memory = total_free[0], device->usable_memory = total_free[1];
+    ask_numbers(subject, "MemoryInfo_v2", total_reserved, 2);
+    device->total_memory = total_free[0] - total_reserved[1]; /* CUDA leaves the reserve out */
+    device->usable_memory = total_free[1];
     return !is_contained || has_node(card);
 }
 

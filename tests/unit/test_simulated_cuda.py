@@ -194,3 +194,10 @@ def test_nvml_shows_the_load_of_live_programs_only(simulator):
             ok(cu.cuCtxSynchronize())
     """
     run(simulator, program)
+
+
+def test_cudas_total_leaves_out_the_drivers_reserve(simulator):
+    card = load_profile("h100x8").gpus[0]
+    seen = run(simulator, "start(); print(ok(cu.cuDeviceTotalMem(0)), ok(cu.cuMemGetInfo())[1])")
+    assert card.memory_reserved
+    assert seen.split() == [str(card.memory - card.memory_reserved)] * 2
