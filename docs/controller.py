@@ -39,4 +39,4 @@ async def main(tokens: dict[str, str]) -> None:
 
 if __name__ == "__main__":
     nodes = (argument.split("=", 1) for argument in sys.argv[1:])
-    asyncio.run(main({url: Path(file).read_text().strip() for url, file in nodes}))
+    asyncio.run(main({url: Path(file).read_text().split()[0] for url, file in nodes}))

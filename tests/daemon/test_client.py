@@ -88,6 +88,8 @@ def test_the_manuals_controller_grows_the_one_full_volume_among_three_nodes(agen
     paths = [
         node.admin.put("/v1/volumes/v", {"size": "4M"}).json["status"]["path"] for node in nodes
     ]
+    with nodes[1].layout.admin_token.open("a") as tokens:
+        tokens.write("\n" + "o" * 16)  # as during a rotation
     arguments = [f"{node.url}={node.layout.admin_token}" for node in nodes]
     script = REPOSITORY / "docs/controller.py"
     with subprocess.Popen([sys.executable, script, *arguments]) as controller:
