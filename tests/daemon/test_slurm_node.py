@@ -58,6 +58,7 @@ async def test_an_unreadable_store_does_not_lift_a_cordons_drain(agents):
     agent.stop()
     agent.layout.store.write_bytes(b"junk" * 2000)
     assert "store_unreadable" in agent.start().conditions()
+    assert agent.metric("gpunode_node_cordoned") == []
     assert await reason_after_check(agent.root, reason) == "gpunode: cordoned: new fans"
     assert await reason_after_check(agent.root) is None
 

@@ -55,6 +55,8 @@ def collect(state: State, inventory: Inventory) -> Iterator[Metric]:
         "Lines of the driver's that could not be used, by reason.",
         (({"reason": reason}, count) for reason, count in inventory.log.skipped.items()),
     )
+    if any(condition.code == "store_unreadable" for condition in state.node.conditions):
+        return  # the cordons are unknown
     yield family(
         "gpunode_gpu_cordoned",
         "1 if the GPU has a cordon of its own.",
