@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 SYSTEM_CONFIG = Path("/etc/gpunode/config.toml")
+NATIVE = Path(__file__).with_name("_native")  # what native/ is built into
 _MAX_SOCKET_PATH = 107
 
 

@@ -21,6 +21,7 @@ from gpunode.units import Size, parse_size
 T = TypeVar("T")
 
 ID_PATTERN = r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?"
+OwnerId = Annotated[int, msgspec.Meta(ge=0, lt=2**32 - 1)]
 
 
 def convert(raw: object, model: type[T], *, from_text: bool = False) -> T:
@@ -35,6 +36,11 @@ def load(path: Path, model: type[T]) -> T:
         return convert(raw, model)
     except Invalid as error:
         raise Invalid(f"{path}: {error}") from None
+
+
+def differing(one: msgspec.Struct, other: msgspec.Struct) -> list[str]:
+    """The fields in which a request departs from what exists."""
+    return [name for name in one.__struct_fields__ if getattr(one, name) != getattr(other, name)]
 
 
 def read_toml(path: Path) -> dict[str, Any]:

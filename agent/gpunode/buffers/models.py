@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from gpunode.strict import OwnerId
 from gpunode.units import Size
-from gpunode.volumes.models import OwnerId
 
 MAX_COPIES = 1000
 MAX_PERSISTENT = 32

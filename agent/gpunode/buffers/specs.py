@@ -10,6 +10,7 @@ from msgspec.structs import asdict, replace
 from gpunode.buffers import directives, needs
 from gpunode.buffers.models import LAST_MOMENT, BufferRequest, BufferSpec, Needs
 from gpunode.errors import Invalid
+from gpunode.strict import differing
 from gpunode.units import round_up
 from gpunode.volumes.models import Pool
 
@@ -70,9 +71,4 @@ def digest(spec: BufferSpec) -> str:
 
 
 def differences(current: BufferSpec, wanted: BufferSpec, *, may_change: bool) -> list[str]:
-    return [
-        name
-        for name in current.__struct_fields__
-        if getattr(current, name) != getattr(wanted, name)
-        and not (may_change and name in _CHANGEABLE)
-    ]
+    return [name for name in differing(current, wanted) if not (may_change and name in _CHANGEABLE)]

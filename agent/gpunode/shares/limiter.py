@@ -9,11 +9,11 @@ from gpunode.driver.volume import Assembled, prepare_folder
 from gpunode.errors import Unavailable
 from gpunode.host import programs
 from gpunode.host.files import replace_link, replacing
+from gpunode.layout import NATIVE
 from gpunode.shares.record import WHOLE, ShareRecord, Terms
 from gpunode.shares.state import ShareFolder
 from gpunode.units import MIB
 
-_BUILT = Path(__file__).parents[1] / "_native"
 # By library: the private name under which the limiter's copy needs the real one.
 PRIVATE_NAMES = {"libcuda": "libgpunode-cuda.so", "libnvidia-ml": "libgpunode-nvml.so"}
 _TEST_MEMORY = 64 * MIB
@@ -77,7 +77,7 @@ class Limiter:
 def install(run_folder: Path, volume: Assembled, turns: Path) -> Limiter:
     """Each build gets a folder of its own, so that upgrading the agent changes no running job."""
     try:
-        built = {name: (_BUILT / f"limiter-{name}.so").read_bytes() for name in PRIVATE_NAMES}
+        built = {name: (NATIVE / f"limiter-{name}.so").read_bytes() for name in PRIVATE_NAMES}
     except FileNotFoundError:
         raise Unavailable("the limiter is not built; run `make -C native`") from None
     digest = hashlib.sha256(b"".join(built.values())).hexdigest()[:12]

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from gpunode.strict import OwnerId
 from gpunode.units import Size
 
 MAX_CARDS = 16
@@ -27,7 +28,7 @@ class ShareRequest(Struct, frozen=True, kw_only=True):
     affinity: Tag | None = None
     anti_affinity: Tag | None = None
     exclusion: Tag | None = None
-    uid: Annotated[int, Meta(ge=0, lt=2**32 - 1)] | None = None
+    uid: OwnerId | None = None
 
 
 class ShareSpec(Struct, frozen=True, kw_only=True):

@@ -6,6 +6,7 @@ from msgspec.structs import asdict, replace
 from gpunode.errors import Conflict, Invalid, Unsupported
 from gpunode.shares.models import ShareRequest, ShareSpec
 from gpunode.shares.record import WHOLE, ShareRecord, Terms
+from gpunode.strict import differing
 
 _CHANGEABLE = ("request", "limit", "memory")
 
@@ -49,7 +50,7 @@ def require_same(record: ShareRecord, terms: Terms) -> None:
     """For a PUT without If-Match on a share that exists."""
     if terms not in (record.terms, record.first_terms):
         raise Conflict(
-            f"share {record.id} exists with another {', '.join(_differing(record.terms, terms))}; "
+            f"share {record.id} exists with another {', '.join(differing(record.terms, terms))}; "
             "send If-Match to change it, or choose another id",
             generation=record.generation,
         )
@@ -57,14 +58,10 @@ def require_same(record: ShareRecord, terms: Terms) -> None:
 
 def require_changeable(record: ShareRecord, terms: Terms) -> None:
     """For a PUT with If-Match."""
-    if fixed := [name for name in _differing(record.terms, terms) if name not in _CHANGEABLE]:
+    if fixed := [name for name in differing(record.terms, terms) if name not in _CHANGEABLE]:
         raise Conflict(f"only request, limit and memory can change, and not {', '.join(fixed)}")
     if record.is_whole and terms != record.terms:
         raise Unsupported(f"share {record.id} has whole cards and no limiter; make a new share")
-
-
-def _differing(one: Terms, other: Terms) -> list[str]:
-    return [name for name in one.__struct_fields__ if getattr(one, name) != getattr(other, name)]
 
 
 def _thousandths(name: str, fraction: float) -> int:

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from gpunode.errors import Invalid, Unavailable
+from gpunode.layout import NATIVE
 
-_BUILT = Path(__file__).parents[1] / "_native"
 _STAMP = struct.Struct("24s32s2048s")  # struct stamp in native/sim/answers.h
 _MARKER = b"gpunode-sim-mark"
 
@@ -21,7 +21,7 @@ _TARGETS = {
 
 def built(name: str) -> bytes:
     try:
-        return (_BUILT / f"sim-{name}").read_bytes()
+        return (NATIVE / f"sim-{name}").read_bytes()
     except FileNotFoundError:
         raise Unavailable(f"the simulator's {name} is not built; run `make -C native`") from None
 

@@ -4,9 +4,8 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from gpunode.strict import OwnerId
 from gpunode.units import Size
-
-OwnerId = Annotated[int, Meta(ge=0, lt=2**32 - 1)]
 
 
 class Pool(Struct, frozen=True, kw_only=True):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gpunode.errors import Conflict, InUse, Invalid, NoCapacity, Unsupported
+from gpunode.strict import differing
 from gpunode.units import format_size, round_up
 from gpunode.volumes.models import AutoGrow, Pool, ResizeRequest, VolumeRequest, VolumeSpec
 from gpunode.volumes.record import VolumeRecord
@@ -204,6 +205,6 @@ def _require_room(wanted: int, pool: Pool) -> None:
 def _differences(current: VolumeSpec, wanted: VolumeSpec, ignore: tuple[str, ...] = ()) -> str:
     return ", ".join(
         f"{name} {getattr(current, name)} (not {getattr(wanted, name)})"
-        for name in current.__struct_fields__
-        if name not in ignore and getattr(current, name) != getattr(wanted, name)
+        for name in differing(current, wanted)
+        if name not in ignore
     )
