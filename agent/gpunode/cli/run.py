@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from gpunode import config, logs
 from gpunode.daemon import Daemon
 from gpunode.errors import Forbidden, explain
+from gpunode.host import libc
 from gpunode.host.lock import own_root
 from gpunode.layout import SYSTEM_CONFIG, Layout
 from gpunode.sim.machine import load_profile, profile_names
@@ -31,6 +32,7 @@ def run(arguments: list[str]) -> None:
 
     settings = read_config()
     logs.configure(settings.log.level, settings.log.format)
+    libc.keep_heap_small()
     os.umask(0o022)  # jobs must reach the driver volume and their own; secrets get their own mode
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # each limited process is a connection

@@ -1,9 +1,12 @@
-"""The few system calls that Python does not wrap."""
+"""The few C library calls that Python does not wrap."""
 
 import ctypes
 import os
 
+from gpunode.units import MIB
+
 _libc = ctypes.CDLL(None, use_errno=True)
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 def call(function: str, *arguments: object, about: object = None) -> int:
@@ -13,3 +16,15 @@ def call(function: str, *arguments: object, about: object = None) -> int:
         code = ctypes.get_errno()
         raise OSError(code, os.strerror(code), None if about is None else str(about))
     return result
+
+
+def keep_heap_small() -> None:
+    """Gives malloc one heap, and has it return large blocks to the kernel.
+
+    By default each thread's heap keeps the largest block that it ever held, and Python now and
+    then rebuilds a table of 2 MiB on whichever thread is running.
+    """
+    if mallopt := getattr(_libc, "mallopt", None):  # only glibc has it
+        mallopt(_M_ARENA_MAX, 1)
+        mallopt(_M_MMAP_THRESHOLD, MIB)  # above asyncio's buffer for each read
+        mallopt(_M_TRIM_THRESHOLD, MIB)
