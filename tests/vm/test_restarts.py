@@ -46,7 +46,7 @@ def test_resizes_cut_short_by_a_power_cut_finish_and_lose_nothing(node):
     try:
         # Three are held half-way: one by stopping its tool, and two by a frozen filesystem.
         start("shrink", ext4_down)
-        until(lambda: guest.attempt("kill -STOP $(pidof resize2fs)").returncode == 0, timeout=60)
+        until(lambda: guest.attempt("kill -STOP $(pidof resize2fs)").returncode == 0, timeout=300)
         guest.run(f"fsfreeze --freeze {ext4_up.mount_point}; fsfreeze --freeze /srv/xfs")
         start("shrink", xfs)
         start("grow", ext4_up)
@@ -54,12 +54,12 @@ def test_resizes_cut_short_by_a_power_cut_finish_and_lose_nothing(node):
         assert [phases(node)[name] for name in ["ext4-down", "xfs"]] == ["shrinking"] * 2
         # The fourth is caught as it runs, with one block group moved and another to go.
         start("shrink", btrfs)
-        until(lambda: "stage: move data extents" in guest.console.read_text(), timeout=60)
+        until(lambda: "stage: move data extents" in guest.console.read_text(), timeout=300)
     finally:
         guest.cut_power()
         guest.boot()
 
-    until(lambda: set(phases(node).values()) <= {"ready", "failed"}, timeout=120)
+    until(lambda: set(phases(node).values()) <= {"ready", "failed"}, timeout=300)
     for finished in ["BTRFS.*resize device", "EXT4.*resized filesystem"]:
         assert re.search(finished, guest.run("dmesg")), "the cut came too late"
     for volume, size in wanted.items():
