@@ -3,7 +3,6 @@
 import os
 import signal
 import subprocess
-import sys
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -56,9 +55,7 @@ def with_checkout(source, network, folder):
     run("git", "clone", source, checkout)
     with network.outside():
         tree = debian.tree(*_PACKAGES)
-        # The container has no network. Its own Python chooses the wheels that suit it.
-        pip = [sys.executable, "-m", "pip", "--python", tree / "usr/bin/python3"]
-        run(*pip, "download", "--dest", checkout / "build/wheels", checkout, "hatchling")
+        debian.download_wheels(tree, checkout)  # the container has no network
 
     state.mkdir()
     run("losetup", "--find")  # makes a device if none is free

@@ -4,6 +4,7 @@ import fcntl
 import hashlib
 import os
 import shutil
+import sys
 from pathlib import Path
 
 from tests.system.commands import run
@@ -29,3 +30,12 @@ def tree(*packages):
             shutil.rmtree(partial / "var/cache/apt")
             partial.rename(finished)
     return finished
+
+
+def download_wheels(tree, checkout, extras=""):
+    """What `make install` needs in `tree`, whose Python may not run on this machine's libc."""
+    version = (tree / "usr/bin/python3").readlink().name.removeprefix("python")
+    pip = [sys.executable, "-m", "pip", "download", "--dest", checkout / "build/wheels"]
+    run(
+        *pip, "--python-version", version, "--only-binary=:all:", f"{checkout}{extras}", "hatchling"
+    )

@@ -1,7 +1,6 @@
 """The guest's root disk: Debian, `make install`, and what is in files/."""
 
 import shutil
-import sys
 from pathlib import Path
 
 from tests.system import debian
@@ -28,9 +27,7 @@ def build(source, network, disk, extend=lambda root: None):
             tree = debian.tree(*PACKAGES)
             run("cp", "--archive", tree, root)
             run("git", "clone", source, checkout)
-            pip = [sys.executable, "-m", "pip", "--python", tree / "usr/bin/python3"]
-            wanted = [f"{checkout}[kubernetes]", "hatchling"]
-            run(*pip, "download", "--dest", checkout / "build/wheels", *wanted)
+            debian.download_wheels(tree, checkout, "[kubernetes]")
         inside(root, "make", "-C", f"/{CHECKOUT}", "install")
         run("cp", "--recursive", "--no-target-directory", _FILES, root)
         inside(root, "useradd", "--uid=1000", "job")
