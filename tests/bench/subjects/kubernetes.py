@@ -86,11 +86,26 @@ def scale_up(kube, name, count):
 
 def seconds_until(kube, query, count, act):
     """From `act` until `count` pods match. A watch, unlike polling, does not load the server."""
-    with closing(kube.api.connect()) as connection:
-        credentials = {"Authorization": f"Bearer {kube.api.token}"}
-        connection.request("GET", f"{PODS}?watch=true&{query}", headers=credentials)
-        events, began = connection.getresponse(), time.perf_counter()
+    with closing(events(kube, query)) as watch:
+        next(watch)
+        seen, began = set(), time.perf_counter()
         act()
-        while count:
-            count -= json.loads(events.readline())["type"] == "ADDED"
+        while len(seen) < count:
+            if (event := next(watch)) and event["type"] == "ADDED":
+                seen.add(event["object"]["metadata"]["uid"])
         return time.perf_counter() - began
+
+
+def events(kube, query):
+    """None at the start of each watch, as the server ends one that falls behind."""
+    credentials = {"Authorization": f"Bearer {kube.api.token}"}
+    while True:
+        with closing(kube.api.connect()) as connection:
+            # With no version, the server waits for its cache to reach etcd's, and may time out.
+            connection.request(
+                "GET", f"{PODS}?watch=1&resourceVersion=0&{query}", None, credentials
+            )
+            response = connection.getresponse()
+            assert response.status == 200, response.read()
+            yield None
+            yield from map(json.loads, response)
