@@ -1,5 +1,6 @@
 """The entry point of the `gpunode` command. The daemon, hooks and other commands load apart."""
 
+import gc
 import signal
 import sys
 
@@ -11,8 +12,11 @@ def main() -> None:
         if sys.argv[1:2] == ["run"]:
             signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until the daemon can reload
             _keep_out_rich()
+            gc.disable()  # what imports make stays for ever, so no collection need look at it
             from gpunode.cli.run import run
 
+            gc.freeze()
+            gc.enable()
             run(sys.argv[2:])
         elif sys.argv[1:3] == ["slurm", "hook"]:
             from gpunode.slurm import hooks  # slurmctld waits for some of them with its locks held
