@@ -75,7 +75,8 @@ def transfer_in_progress(node, source):
     others = set(node.children())
     copies = [{"source": str(source), "destination": "in"}]
     put(node, "/v1/buffers/job-4711", {"uid": 0, "gid": 0, "size": "3G", "stage_in": copies})
-    until(lambda: (node.read("/v1/buffers/job-4711")["status"]["progress"] or {}).get("files"))
+    path = "/v1/buffers/job-4711"
+    until(lambda: (node.read(path)["status"]["progress"] or {}).get("total_files"))
     with ExitStack() as stopped:
         for pid in set(node.children()) - others:
             os.kill(pid, signal.SIGSTOP)
