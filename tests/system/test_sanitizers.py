@@ -32,7 +32,7 @@ def test_threads_allocate_launch_end_contexts_and_fork(agents, tmp_path, monkeyp
         (state / "libcuda.so.1").unlink()
         shutil.copy(limiter, state / "libcuda.so.1")
         (real := state / "libgpunode-cuda.so").unlink()
-        monkeypatch.setattr(binaries, "_BUILT", tmp_path)
+        monkeypatch.setattr(binaries, "NATIVE", tmp_path)
         version = node.read("/v1/driver")["version"]
         real.write_bytes(binaries.stamped("libcuda.so", version, node.layout.simulator))
         # TSan cannot live with the widest address randomisation.
