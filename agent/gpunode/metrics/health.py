@@ -7,7 +7,7 @@ from prometheus_client import Metric
 from gpunode.gpus.health.verdict import STATES
 from gpunode.gpus.inventory import Inventory
 from gpunode.metrics.families import family
-from gpunode.node.models import State
+from gpunode.node.models import State, knows_cordons
 
 
 def collect(state: State, inventory: Inventory) -> Iterator[Metric]:
@@ -55,8 +55,8 @@ def collect(state: State, inventory: Inventory) -> Iterator[Metric]:
         "Lines of the driver's that could not be used, by reason.",
         (({"reason": reason}, count) for reason, count in inventory.log.skipped.items()),
     )
-    if any(condition.code == "store_unreadable" for condition in state.node.conditions):
-        return  # the cordons are unknown
+    if not knows_cordons(state.node):
+        return
     yield family(
         "gpunode_gpu_cordoned",
         "1 if the GPU has a cordon of its own.",

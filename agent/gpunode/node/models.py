@@ -49,3 +49,8 @@ class Epoch(Struct, frozen=True):
 
     credential: str
     epoch: int
+
+
+def knows_cordons(node: Node) -> bool:
+    """Behind an unreadable store, no cordon shows, whether or not there is one."""
+    return all(condition.code != "store_unreadable" for condition in node.conditions)

@@ -9,6 +9,7 @@ from gpunode.client import Client, ClientError
 from gpunode.errors import Invalid, Unavailable, Unsupported
 from gpunode.gpus.models import WELL_STATES
 from gpunode.models import Gpu, Node
+from gpunode.node.models import knows_cordons
 from gpunode.slurm.commands import Slurm
 from gpunode.units import MIB
 
@@ -19,10 +20,10 @@ _MAX_REASON = 200
 
 async def check_health(agent: Client, slurm: Slurm, name: str) -> str:
     """Drains the node or takes that back, unless the reason is another's. Says what it did."""
-    knows_cordons = False
+    may_resume = False
     try:
         faults = _faults(node := await agent.node(), await agent.gpus())
-        knows_cordons = all(it.code != "store_unreadable" for it in node.conditions)
+        may_resume = knows_cordons(node)
     except ClientError as error:
         faults = [f"no answer from the agent: {error}"]
     standing = slurm.node_reason(name)
@@ -33,7 +34,7 @@ async def check_health(agent: Client, slurm: Slurm, name: str) -> str:
         if reason != standing:
             slurm.drain(name, reason)
         return f"drained {name}: {reason}"
-    if standing and not knows_cordons:
+    if standing and not may_resume:
         return f"left {name} drained: it may be cordoned, as the agent cannot read its store"
     if standing:
         slurm.undrain(name)

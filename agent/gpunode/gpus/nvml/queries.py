@@ -21,7 +21,7 @@ _LACKING = {
 # The codes of the queries that really failed, since the reader of a card last emptied this.
 failures: set[int] = set()
 
-# pynvml converts text at each access to any structure. These hold none, and are most of a sample.
+# pynvml converts text at each access to any structure. These hold none, and are much of a sample.
 for _numbers in (pynvml.c_nvmlFieldValue_t, pynvml.c_nvmlGpmMetric_t):
     _numbers.__getattribute__ = ctypes.Structure.__getattribute__
     _numbers.__setattr__ = ctypes.Structure.__setattr__
