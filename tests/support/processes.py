@@ -15,6 +15,10 @@ def is_running(pid):
     return (fields := _stat(pid)) is not None and fields[0] != "Z"
 
 
+def is_stopped(pid):
+    return (fields := _stat(pid)) is not None and fields[0] == "T"
+
+
 def children(pid):
     everyone = [int(path.name) for path in Path("/proc").iterdir() if path.name.isdigit()]
     return [child for child in everyone if (fields := _stat(child)) and int(fields[1]) == pid]

@@ -64,10 +64,12 @@ class Job:
             task.cancel()
             await asyncio.gather(task, return_exceptions=True)
 
-    def copy(self, direction, *copies):
+    def copy(self, direction, *copies, room=None):
         """In this process, which is much quicker. Returns the failure, if any."""
-        tally = Tally(carry_on=direction == "out")
-        Engine(self.order(direction, *copies), tally).copy()
+        tally = Tally(carry_on=direction == "out", room=room)
+        engine = Engine(self.order(direction, *copies), tally)
+        with engine.workers:
+            engine.copy()
         self.progress = tally.progress()
         return tally.failure()
 

@@ -16,7 +16,7 @@ from gpunode.host.files import open_folder as open_descriptor
 from gpunode.units import MIB
 from tests.support import disks
 from tests.support.agent import Agents
-from tests.support.processes import is_running
+from tests.support.processes import children, is_running, is_stopped
 from tests.support.transfers import (
     Job,
     contents,
@@ -218,6 +218,27 @@ async def test_cancelling_leaves_no_partial_file(job):
     assert partial_files(job.shared) == []
 
 
+async def test_cancelling_clears_up_after_a_worker_that_does_not_listen(job):
+    write(job.buffer, {f"{n % 50}/{n}": bytes(MIB) for n in range(400)})
+
+    def pause_workers_in_mid_file():
+        workers = children(until(lambda: transfers_of(os.getpid()))[0])
+        if partial_files(job.shared):
+            for pid in workers:
+                os.kill(pid, signal.SIGSTOP)
+            until(lambda: all(map(is_stopped, workers)))
+            if partial_files(job.shared):
+                return workers
+            for pid in workers:
+                os.kill(pid, signal.SIGCONT)
+        return None
+
+    async with job.running("out", (".", job.shared)):
+        workers = await asyncio.to_thread(until, pause_workers_in_mid_file)
+    assert not any(Path(f"/proc/{pid}").exists() for pid in workers)
+    assert partial_files(job.shared) == []
+
+
 async def test_a_child_stuck_on_its_disk_does_not_hold_up_the_cancellation(job, monkeypatch):
     monkeypatch.setattr(runner, "_GRACE", 0.2)
     disk_at(job, job.shared)
@@ -253,8 +274,10 @@ def test_the_child_dies_with_the_agent_and_a_failed_stage_out_keeps_the_data(job
         assert node.admin.put(buffer, spec).status == 201
         data = Path(until(lambda: node.read(buffer)["status"]["path"]))
         pid = pause_in_mid_file(node.process.pid, data)
+        workers = children(pid)
+        assert workers
         node.stop(signal.SIGKILL)
-        until(lambda: not is_running(pid))
+        until(lambda: not any(map(is_running, [pid, *workers])))
         node.start()
         until(lambda: node.read(buffer)["status"]["phase"] == "staged-in")
         assert describe(data) == describe(job.shared)

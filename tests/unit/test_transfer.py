@@ -2,6 +2,7 @@
 
 import errno
 import os
+import signal
 import socket
 import stat
 
@@ -10,6 +11,7 @@ import pytest
 from gpunode.buffers.transfer import landing
 from gpunode.buffers.transfer.landing import LARGE
 from gpunode.units import MIB
+from tests.support.processes import children
 from tests.support.transfers import Job, contents, describe, partial_files, rewrite, write
 
 
@@ -318,6 +320,47 @@ def test_a_file_deleted_during_the_copy_is_no_fault(job, monkeypatch):
     assert job.copy("out", (".", job.shared)) is None
     assert contents(job.shared) == contents(job.buffer)
     assert job.progress.files == 1
+
+
+def test_small_files_are_copied_by_workers_that_do_not_outlive_the_copy(job, monkeypatch):
+    write(job.buffer, {f"{n % 8}/{n}": str(n) for n in range(100)})
+    before, here = children(os.getpid()), []
+    after_each_step(monkeypatch, lambda: here.append("a step"))
+    assert job.copy("out", (".", job.shared)) is None
+    assert describe(job.shared) == describe(job.buffer)
+    assert (job.progress.files, job.progress.bytes) == (100, 190)
+    assert here == []
+    assert set(children(os.getpid())) <= set(before)
+
+
+@pytest.mark.parametrize("trouble", ["killed in mid-file", "never started"])
+def test_the_work_of_a_lost_worker_is_done_without_it(job, monkeypatch, trouble):
+    write(job.buffer, {f"{n % 8}/{n}": str(n) for n in range(100)})
+    ours, steps = os.getpid(), []
+
+    def die_at_the_third_file():
+        steps.append("a step")
+        if os.getpid() != ours and len(steps) == 3:
+            signal.raise_signal(signal.SIGKILL)
+
+    if trouble == "never started":
+        monkeypatch.setattr(os, "fork", refusing(errno.EAGAIN))
+    else:
+        after_each_step(monkeypatch, die_at_the_third_file)
+    assert job.copy("out", (".", job.shared)) is None
+    assert describe(job.shared) == describe(job.buffer)
+    assert (job.progress.files, job.progress.bytes) == (100, 190)
+
+
+@pytest.mark.parametrize("size", [8192, LARGE])
+def test_a_stage_in_past_a_counted_size_fails_however_often_it_is_tried(job, size):
+    write(job.shared, dict.fromkeys("abc", b"x" * size))
+    for _ in range(3):
+        failure = job.copy("in", (job.shared, "."), room=3 * size - 1)
+        assert failure.code == "no_capacity"
+        assert failure.detail.endswith("ask for more capacity")
+    assert job.copy("in", (job.shared, "."), room=3 * size) is None
+    assert describe(job.buffer) == describe(job.shared)
 
 
 def test_a_share_that_keeps_no_modes_still_takes_the_data(job, monkeypatch):

@@ -2,10 +2,12 @@
 
 import ctypes
 import os
+import signal
 
 from gpunode.units import MIB
 
 _libc = ctypes.CDLL(None, use_errno=True)
+_PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
@@ -16,6 +18,13 @@ def call(function: str, *arguments: object, about: object = None) -> int:
         code = ctypes.get_errno()
         raise OSError(code, os.strerror(code), None if about is None else str(about))
     return result
+
+
+def die_with(parent: int) -> None:
+    """Has this process killed when the thread that started it ends, or now if that is past."""
+    call("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    if os.getppid() != parent:
+        os._exit(1)
 
 
 def keep_heap_small() -> None:

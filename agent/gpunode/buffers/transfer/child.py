@@ -21,7 +21,6 @@ from gpunode.buffers.transfer.tally import Tally
 from gpunode.errors import Error, Forbidden, Unavailable, explain
 from gpunode.host import libc
 
-_PR_SET_PDEATHSIG = 1
 _PR_SET_DUMPABLE = 4
 _NICENESS = 10
 _REPORT_INTERVAL = 0.2
@@ -29,7 +28,7 @@ _COUNT_AFTER = 1.0  # a shorter transfer needs no progress bar
 
 
 def main(agent: int) -> None:
-    _die_with(agent)
+    libc.die_with(agent)
     order = msgspec.json.decode(sys.stdin.buffer.read(), type=Order)
     tally = Tally(carry_on=order.direction == "out", room=order.room)
     try:
@@ -37,11 +36,12 @@ def main(agent: int) -> None:
         engine = Engine(order, tally)
         _set_limits()
         _become(order.uid, order.gid)
-        _die_with(agent)  # the change of user cleared it
+        libc.die_with(agent)  # the change of user cleared it
     except (Error, OSError) as error:
         tally.fail(error if isinstance(error, Error) else Unavailable(explain(error)))
     else:
-        _supervise(engine, tally)
+        with engine.workers:
+            _supervise(engine, tally)
     _send(Report(progress=tally.progress(), is_last=True, failure=tally.failure()))
 
 
@@ -58,12 +58,6 @@ def _supervise(engine: Engine, tally: Tally) -> None:
 def _send(report: Report) -> None:
     sys.stdout.buffer.write(msgspec.json.encode(report) + b"\n")
     sys.stdout.buffer.flush()
-
-
-def _die_with(agent: int) -> None:
-    libc.call("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
-    if os.getppid() != agent:
-        os._exit(1)
 
 
 def _take_lock(path: Path) -> None:

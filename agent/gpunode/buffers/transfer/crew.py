@@ -1,16 +1,13 @@
 """Threads that work through a transfer's files, with a bound on how many may wait."""
 
-import os
 import queue
 import threading
 from collections.abc import Callable
 from functools import partial
 
-from gpunode.buffers.transfer import paths
 from gpunode.buffers.transfer.plan import Pair
 from gpunode.buffers.transfer.tally import Tally
 from gpunode.buffers.transfer.walk import Batch, F, walk
-from gpunode.errors import Error, NotFound
 
 _MAX_UNORDERED = 1024
 
@@ -37,19 +34,12 @@ class Crew:
         self._destinations.add(pair.destination)
         self.submit(partial(copy, pair), pair.written)
 
-    def copy_tree(self, top: F, copy: Callable[[F, str, os.stat_result], None]) -> None:
-        """Returns once `copy` has been called for each file and link."""
+    def copy_tree(self, top: F, copy: Callable[[F, Batch], None]) -> None:
+        """Returns once `copy` has been given every file and link."""
 
         def work(folder: F, batch: Batch) -> None:
             try:
-                for name, found in batch:
-                    self._tally.check()
-                    try:
-                        copy(folder, name, found)
-                    except Error as error:
-                        # A file that was deleted since the listing is no longer part of the source.
-                        if not isinstance(error, NotFound) or paths.look(folder.descriptor, name):
-                            self._tally.fail(error)
+                copy(folder, batch)
             finally:
                 folder.release()
 

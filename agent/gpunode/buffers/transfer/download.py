@@ -84,7 +84,7 @@ class Downloader:
             existing = landing.occupant(target)
             if existing and stat.S_ISREG(existing.st_mode) and _is_right(found, target):
                 self._landing.clear(target)
-                self._tally.add(skipped=found.size, files=1)
+                self._tally.keep(existing)
             elif found.size < LARGE:
                 self._copy_small(found, target)
             else:

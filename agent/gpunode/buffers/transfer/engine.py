@@ -1,10 +1,10 @@
 """Works through an order's pairs, and copies those that are between two filesystems."""
 
-import os
 import stat
 from typing import TYPE_CHECKING
 
 from gpunode.buffers.transfer import plan
+from gpunode.buffers.transfer.batches import BatchCopier
 from gpunode.buffers.transfer.crew import Crew
 from gpunode.buffers.transfer.landing import Landing, flushing
 from gpunode.buffers.transfer.local import Copier
@@ -27,6 +27,8 @@ class Engine:
         self._landing = Landing(order.lock)
         self._copier = Copier(order, self._landing, tally)
         self._crew = Crew(tally, threads=_THREADS, batch_files=_BATCH_FILES)
+        self._batches = BatchCopier(order, self._landing, tally, workers=_THREADS)
+        self.workers = self._batches.workers
         self._s3: S3Route | None = None
         if any(
             copy.type == "list" or plan.is_s3(copy.source) or plan.is_s3(copy.destination or "")
@@ -37,6 +39,7 @@ class Engine:
             self._s3 = s3.S3Route(order, self._landing, tally)
 
     def copy(self) -> None:
+        """Call it inside `with engine.workers`."""
         with self._tally.recording():  # all of it, since to record nothing is to succeed
             with flushing(self._order.env.values() if self._order.direction == "in" else ()):
                 self._copy_pairs()
@@ -46,6 +49,7 @@ class Engine:
 
     def cancel(self) -> None:
         self._tally.stop()
+        self.workers.kill()
         self._landing.abandon()
 
     def count(self) -> None:
@@ -79,11 +83,7 @@ class Engine:
             self._crew.wait()
             with plan.named_target(pair.destination) as target:
                 top = Mirror(source, target, self._landing)
-        self._crew.copy_tree(top, self._copy_entry)
-
-    def _copy_entry(self, folder: Mirror, name: str, found: os.stat_result) -> None:
-        source, target = folder.place(name), folder.target(name)
-        self._copier.copy(source, found, target, is_new=folder.is_new, sync=not folder.is_watched)
+        self._crew.copy_tree(top, self._batches.copy)
 
     def _copy_file(self, pair: Pair) -> None:
         self._tally.check()

@@ -90,6 +90,19 @@ class Landing:
         finally:
             self._unfinished.discard(place)
 
+    @contextmanager
+    def expecting(self, places: list[Place]) -> Iterator[None]:
+        """For files that another process writes, since it cannot clear up after its own kill."""
+        self._unfinished.update(places)
+        try:
+            yield
+        except BaseException:
+            for place in places:
+                self.clear(place)
+            raise
+        finally:
+            self._unfinished.difference_update(places)
+
     def link(self, place: Place, target: str, times: tuple[int, int]) -> None:
         with suppress(OSError):
             if os.readlink(place.name, dir_fd=place.folder) == target:

@@ -13,7 +13,7 @@ from gpunode.buffers.transfer.order import Order
 from gpunode.buffers.transfer.plan import Pair
 from gpunode.buffers.transfer.tally import Missing, Tally, trying_to
 from gpunode.buffers.transfer.upload import Uploader
-from gpunode.buffers.transfer.walk import Folder
+from gpunode.buffers.transfer.walk import Batch, Folder, copy_each
 
 
 class S3Route:
@@ -90,7 +90,10 @@ class S3Route:
             key = prefix.join(source.path.removeprefix(f"{top.path}/"))
             self._uploader.copy(source, found, key, is_new=is_new)
 
-        self.crew.copy_tree(top, copy)
+        def copy_batch(folder: Folder, batch: Batch) -> None:
+            copy_each(folder.descriptor, batch, self._tally, partial(copy, folder))
+
+        self.crew.copy_tree(top, copy_batch)
 
     def _upload_file(self, pair: Pair) -> None:
         self._tally.check()

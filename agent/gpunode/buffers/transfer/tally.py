@@ -1,6 +1,7 @@
 """What a transfer's threads share: how far it is, what went wrong, and whether to go on."""
 
 import errno
+import os
 import threading
 import time
 from collections.abc import Iterator
@@ -42,12 +43,13 @@ def trying_to(action: str) -> Iterator[None]:
 
 
 class Tally:
+    _lock = threading.Lock()  # one for them all, so that a worker can pickle its own
+
     def __init__(self, *, carry_on: bool, room: int | None = None) -> None:
         self._room = room
-        self._carry_on = carry_on
-        self._lock = threading.Lock()
+        self.carry_on = carry_on
         self._started = time.monotonic()
-        self._copied = self._skipped = self._files = self._faults = 0
+        self._copied = self._skipped = self._kept = self._files = self._faults = 0
         self._totals: tuple[int, int] | None = None
         self._first_fault: Error | None = None
         self._first_missing: Error | None = None
@@ -60,8 +62,24 @@ class Tally:
             self._skipped += skipped
             self._files += files
 
+    def keep(self, existing: os.stat_result) -> None:
+        """Counts a file that an earlier attempt copied, and the room that it takes."""
+        with self._lock:
+            self._kept += min(existing.st_size, existing.st_blocks * 512)
+        self.add(skipped=existing.st_size, files=1)
+        self.require_room()
+
+    def merge(self, other: "Tally") -> None:
+        self.add(copied=other._copied, skipped=other._skipped, files=other._files)
+        with self._lock:
+            self._kept += other._kept
+            self._faults += other._faults
+            self._first_fault = self._first_fault or other._first_fault
+        if other.is_stopped:
+            self.stop()
+
     def require_room(self) -> None:
-        if self._room is not None and self._copied > self._room:
+        if self._room is not None and self._copied + self._kept > self._room:
             size = format_size(self._room)
             raise NoCapacity(f"the data does not fit in the buffer's {size}; ask for more capacity")
 
@@ -85,12 +103,12 @@ class Tally:
         with self._lock:
             self._faults += 1
             is_missing = isinstance(error, Missing) and len(self._missing) < _MAX_MISSING
-            if is_missing and source and self._carry_on:
+            if is_missing and source and self.carry_on:
                 self._missing.append(source)
                 self._first_missing = self._first_missing or error
             else:
                 self._first_fault = self._first_fault or error
-        if not self._carry_on:
+        if not self.carry_on:
             self.stop()
 
     @contextmanager
@@ -124,7 +142,7 @@ class Tally:
             return Failure(code=Unavailable.code, detail="the transfer was told to stop")
         if (error := self._first_fault or self._first_missing) is None:
             return None
-        others = self._faults - 1 if self._carry_on else 0
+        others = self._faults - 1 if self.carry_on else 0
         return Failure(
             code=error.code,
             detail=error.detail + (f" (and {others} more)" if others else ""),

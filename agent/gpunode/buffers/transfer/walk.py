@@ -10,7 +10,7 @@ from typing import Self, TypeVar
 from gpunode.buffers.transfer import landing, paths
 from gpunode.buffers.transfer.landing import LARGE, Landing, Place
 from gpunode.buffers.transfer.tally import Tally, trying_to
-from gpunode.errors import Invalid
+from gpunode.errors import Error, Invalid, NotFound
 
 Batch = list[tuple[str, os.stat_result]]
 
@@ -54,7 +54,7 @@ class Mirror(Folder):
     ) -> None:
         super().__init__(place)
         self._landing, self._is_top = arrivals, top is None
-        self._target_path = target.path.rstrip("/")
+        self.target_path = target.path.rstrip("/")
         self._found = os.fstat(self.descriptor)
         self._final_mode: int | None = None
         try:
@@ -66,7 +66,7 @@ class Mirror(Folder):
         self._top = top or made
 
     def target(self, name: str) -> Place:
-        return Place(self._target, name, f"{self._target_path}/{name}")
+        return Place(self.target_descriptor, name, f"{self.target_path}/{name}")
 
     def enter(self, name: str, found: os.stat_result) -> Self | None:
         if os.path.samestat(found, self._top):
@@ -80,7 +80,7 @@ class Mirror(Folder):
                 os.fchmod(folder, self._final_mode)
             if self.is_new or not self._is_top:
                 os.utime(folder, ns=(self._found.st_atime_ns, self._found.st_mtime_ns))
-        os.close(self._target)
+        os.close(self.target_descriptor)
         super().close()
 
     def _open_target(self, target: Place) -> os.stat_result:
@@ -88,13 +88,13 @@ class Mirror(Folder):
         # Made with its mode from the start, since a retry cannot tell it from an older folder.
         self.is_new = paths.make_folder(target.folder, target.name, mode | stat.S_IRWXU)
         try:
-            self._target = os.open(target.name, paths.PASS_THROUGH, dir_fd=target.folder)
+            self.target_descriptor = os.open(target.name, paths.PASS_THROUGH, dir_fd=target.folder)
         except NotADirectoryError:
             raise Invalid(
                 f"{target.path} is a file or a link, where the directory {self.path} should go;"
                 " move it away"
             ) from None
-        made = os.fstat(self._target)
+        made = os.fstat(self.target_descriptor)
         present = stat.S_IMODE(made.st_mode)
         if self.is_new:
             self._final_mode = mode | present & stat.S_ISGID
@@ -103,11 +103,11 @@ class Mirror(Folder):
             with suppress(OSError), paths.closing(self._reopen_target()) as folder:
                 os.fchmod(folder, present | stat.S_IWUSR)
                 self._final_mode = present
-        self.is_watched = self._landing.watch(self._target, target.path)
+        self.is_watched = self._landing.watch(self.target_descriptor, target.path)
         return made
 
     def _reopen_target(self) -> int:
-        return os.open(".", paths.READ_FOLDER, dir_fd=self._target)
+        return os.open(".", paths.READ_FOLDER, dir_fd=self.target_descriptor)
 
 
 F = TypeVar("F", bound=Folder)
@@ -129,6 +129,19 @@ def walk(top: F, tally: Tally, take: Callable[[F, Batch], None], batch_files: in
             folder.release()
         else:
             stack.append((below, _visit(below, tally, take, batch_files)))
+
+
+def copy_each(
+    folder: int, batch: Batch, tally: Tally, copy: Callable[[str, os.stat_result], None]
+) -> None:
+    for name, found in batch:
+        tally.check()
+        try:
+            copy(name, found)
+        except Error as error:
+            # A file that was deleted since the listing is no longer part of the source.
+            if not isinstance(error, NotFound) or paths.look(folder, name):
+                tally.fail(error)
 
 
 def _visit(

@@ -21,7 +21,6 @@ from gpunode.gpus.nvml.queries import ask
 from gpunode.gpus.sample import Refusal, Sample, XidEvent
 from gpunode.host import libc
 
-_PR_SET_PDEATHSIG = 1
 _REOPEN_SECONDS = 60
 
 Send = Callable[[Sample | Refusal | XidEvent], None]
@@ -88,9 +87,7 @@ def serve(library: str, send: Send) -> None:
 
 def main() -> None:
     # A probe that hangs in the driver never sees its input close, yet must end with the agent.
-    libc.call("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != int(sys.argv[2]):
-        return  # it died before that took effect
+    libc.die_with(int(sys.argv[2]))
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     # Whatever the driver's libraries print must not land among the messages.
     output, writing = os.fdopen(os.dup(1), "wb"), threading.Lock()

@@ -1,0 +1,63 @@
+"""Copies a batch of a tree's files between two filesystems: the small ones in a worker."""
+
+import os
+from typing import NamedTuple
+
+from gpunode.buffers.transfer.landing import LARGE, Landing, Place
+from gpunode.buffers.transfer.local import Copier
+from gpunode.buffers.transfer.order import Order
+from gpunode.buffers.transfer.tally import Tally
+from gpunode.buffers.transfer.walk import Batch, Mirror, copy_each
+from gpunode.buffers.transfer.workers import Descriptors, Workers
+
+
+class _Task(NamedTuple):
+    """What a worker needs to know of a `Mirror`, beside its two descriptors."""
+
+    source_path: str
+    target_path: str
+    is_new: bool
+    sync: bool
+    batch: Batch
+
+
+class BatchCopier:
+    def __init__(self, order: Order, arrivals: Landing, tally: Tally, workers: int) -> None:
+        self._order, self._landing, self._tally = order, arrivals, tally
+        self.workers = Workers(self._work, workers)
+
+    def copy(self, folder: Mirror, batch: Batch) -> None:
+        descriptors = folder.descriptor, folder.target_descriptor
+        small = [(name, found) for name, found in batch if found.st_size < LARGE]
+        large = [(name, found) for name, found in batch if found.st_size >= LARGE]
+        task = _Task(folder.path, folder.target_path, folder.is_new, not folder.is_watched, small)
+        if small:
+            with self._landing.expecting([folder.target(name) for name, _ in small]):
+                self._hand_over(descriptors, task)
+        # Here, where their progress shows as it is made.
+        self._copy(descriptors, task._replace(batch=large), self._tally)
+
+    def _hand_over(self, descriptors: Descriptors, task: _Task) -> None:
+        self._tally.check()
+        if done := self.workers.run(descriptors, task):
+            self._tally.merge(done)
+            self._tally.require_room()
+        else:
+            self._copy(descriptors, task._replace(is_new=False), self._tally)
+
+    def _work(self, descriptors: Descriptors, task: _Task) -> Tally:
+        tally = Tally(carry_on=self._tally.carry_on)
+        with tally.recording():
+            self._copy(descriptors, task, tally)
+        return tally
+
+    def _copy(self, descriptors: Descriptors, task: _Task, tally: Tally) -> None:
+        sources, targets = descriptors
+        copier = Copier(self._order, self._landing, tally)
+
+        def copy(name: str, found: os.stat_result) -> None:
+            source = Place(sources, name, f"{task.source_path}/{name}")
+            target = Place(targets, name, f"{task.target_path}/{name}")
+            copier.copy(source, found, target, is_new=task.is_new, sync=task.sync)
+
+        copy_each(sources, task.batch, tally, copy)
