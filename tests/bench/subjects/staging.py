@@ -1,30 +1,33 @@
 """Stage-in through an agent, beside `cp -a` and tuned rclone.
 
 Each contender makes a new ext4 volume through the API, fills it and syncs it, and all of that is
-timed. They take turns, in an order that rotates. A transfer runs at a low priority and its peers
-do not, so other load on the machine counts against it.
+timed. They take turns, in an order that rotates, after one round that does not count: a virtual
+machine pays for memory that it has not used lately, and that would fall on whoever goes first.
+A transfer runs at a low priority and its peers do not, so other load counts against it.
 """
 
 import os
 import random
-import re
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from statistics import median
 
-from gpunode.host.files import read_attribute, sync_filesystem
+from gpunode.host.files import sync_filesystem
 from gpunode.units import GIB, KIB, MIB
 from tests.bench.figure import Figure
+from tests.bench.subjects.memory import pss_bytes
 from tests.support import conda, disks, netns
 from tests.support.agent import Agents
+from tests.support.processes import children
 from tests.support.seaweed import Seaweed
 from tests.support.transfers import open_folder, transfers_of
 from tests.support.waiting import until
 from tests.system.commands import run
 from tests.system.volumes import VOLUME, create
 
-ROUNDS = 3
+ROUNDS = 5
 BUFFER, SIZE, UID = "/v1/buffers/job", 3 * GIB, 54321
 RCLONE_LOCAL = "--transfers=8 --inplace --ignore-checksum"
 RCLONE_S3 = "--transfers=16 --s3-no-head-object --ignore-checksum --use-server-modtime"
@@ -71,7 +74,7 @@ class Bench:
         wanted = sizes(original)
         turns = ["ours", *peers]
         speeds = {turn: [] for turn in turns}
-        for _ in range(ROUNDS):
+        for _ in range(1 + ROUNDS):
             for turn in turns:
                 began = time.perf_counter()
                 data = self.stage(source) if turn == "ours" else self.fill(peers[turn][0], env)
@@ -80,7 +83,7 @@ class Bench:
                 self.clear()
             turns = [*turns[1:], turns[0]]
         for peer, (_, target) in peers.items():
-            ours, theirs = speeds["ours"], speeds[peer]
+            ours, theirs = speeds["ours"][1:], speeds[peer][1:]
             yield Figure(name, median(ours), "MiB/s", peer=(peer, median(theirs)))
             ratio = median(a / b for a, b in zip(ours, theirs, strict=True))
             yield Figure(f"The ratio of the two (median of {ROUNDS})", ratio, "times", **target)
@@ -96,10 +99,10 @@ class Bench:
 
     def memory(self, folder):
         few, many = (
-            max(self.while_staging(make_tree(folder / str(count), count, 0, 0), peak_mib))
+            max(self.while_staging(make_tree(folder / str(count), count, 0, 0), pss_mib))
             for count in (10_000, 100_000)
         )
-        name = "A transfer's peak memory with 100,000 files"
+        name = "A transfer's peak PSS, workers included, with 100,000 files"
         yield Figure(name, many, "MiB", peer=("with 10,000", few))
         yield Figure("The ratio of the two", many / few, "times", at_most=1.1)
 
@@ -158,7 +161,8 @@ def sizes(top):
     return {p.relative_to(top): p.stat().st_size for p in top.rglob("*") if p.is_file()}
 
 
-def peak_mib(pid):
+def pss_mib(pid):
     time.sleep(0.02)
-    peak = re.search(r"VmHWM:\s+(\d+)", read_attribute(Path(f"/proc/{pid}/status")) or "")
-    return int(peak[1]) / 1024 if peak else 0
+    with suppress(OSError, TypeError):  # it has ended
+        return sum(map(pss_bytes, [pid, *children(pid)])) / MIB
+    return 0
