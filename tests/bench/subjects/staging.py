@@ -1,11 +1,11 @@
 """Stage-in through an agent, beside `cp -a` and tuned rclone.
 
 Each contender makes a new ext4 volume through the API, fills it and syncs it, and all of that is
-timed. They take turns, in an order that rotates, after one round that does not count: a virtual
-machine pays for memory that it has not used lately, and that would fall on whoever goes first.
-A transfer runs at a low priority and its peers do not, so other load counts against it.
+timed. They take turns, in an order that rotates. A transfer runs at a low priority and its peers
+do not, so other load on the machine counts against it.
 """
 
+import mmap
 import os
 import random
 import time
@@ -17,10 +17,9 @@ from statistics import median
 from gpunode.host.files import sync_filesystem
 from gpunode.units import GIB, KIB, MIB
 from tests.bench.figure import Figure
-from tests.bench.subjects.memory import pss_bytes
+from tests.bench.subjects.memory import family, pss_bytes
 from tests.support import conda, disks, netns
 from tests.support.agent import Agents
-from tests.support.processes import children
 from tests.support.seaweed import Seaweed
 from tests.support.transfers import open_folder, transfers_of
 from tests.support.waiting import until
@@ -74,8 +73,9 @@ class Bench:
         wanted = sizes(original)
         turns = ["ours", *peers]
         speeds = {turn: [] for turn in turns}
-        for _ in range(1 + ROUNDS):
+        for _ in range(ROUNDS):
             for turn in turns:
+                warm_memory()
                 began = time.perf_counter()
                 data = self.stage(source) if turn == "ours" else self.fill(peers[turn][0], env)
                 speeds[turn].append(sum(wanted.values()) / MIB / (time.perf_counter() - began))
@@ -83,7 +83,7 @@ class Bench:
                 self.clear()
             turns = [*turns[1:], turns[0]]
         for peer, (_, target) in peers.items():
-            ours, theirs = speeds["ours"][1:], speeds[peer][1:]
+            ours, theirs = speeds["ours"], speeds[peer]
             yield Figure(name, median(ours), "MiB/s", peer=(peer, median(theirs)))
             ratio = median(a / b for a, b in zip(ours, theirs, strict=True))
             yield Figure(f"The ratio of the two (median of {ROUNDS})", ratio, "times", **target)
@@ -142,6 +142,11 @@ class Bench:
         sync_filesystem(self.node.root)
 
 
+def warm_memory():
+    """A hypervisor takes back idle pages, and whoever touches them next pays more than a copy."""
+    mmap.mmap(-1, 2 * SIZE, mmap.MAP_PRIVATE | mmap.MAP_POPULATE).close()
+
+
 def make_tree(top, count, smallest, largest):
     """A hundred files to a folder."""
     chance, block = random.Random(0), os.urandom(MIB)
@@ -164,5 +169,5 @@ def sizes(top):
 def pss_mib(pid):
     time.sleep(0.02)
     with suppress(OSError, TypeError):  # it has ended
-        return sum(map(pss_bytes, [pid, *children(pid)])) / MIB
+        return sum(map(pss_bytes, family(pid))) / MIB
     return 0
