@@ -10,6 +10,7 @@ from gpunode.buffers.transfer.tally import Tally
 from gpunode.buffers.transfer.walk import Batch, F, walk
 
 _MAX_UNORDERED = 1024
+_BACKLOG_FILES = 512  # enough to last while S3 lists the next page
 
 
 class Crew:
@@ -17,7 +18,8 @@ class Crew:
 
     def __init__(self, tally: Tally, *, threads: int, batch_files: int) -> None:
         self._tally, self._unstarted, self._batch_files = tally, threads, batch_files
-        self._tasks: queue.Queue[tuple[Callable[[], None], str | None]] = queue.Queue(2 * threads)
+        backlog = max(2 * threads, _BACKLOG_FILES // batch_files)
+        self._tasks: queue.Queue[tuple[Callable[[], None], str | None]] = queue.Queue(backlog)
         self._destinations: set[str] = set()
 
     def submit(self, task: Callable[[], None], source: str | None = None) -> None:
