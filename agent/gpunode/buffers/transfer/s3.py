@@ -15,6 +15,9 @@ from gpunode.buffers.transfer.tally import Missing, Tally, trying_to
 from gpunode.buffers.transfer.upload import Uploader
 from gpunode.buffers.transfer.walk import Batch, Folder, copy_each
 
+# Each holds up to 8 MiB of a small object, and an upload holds it twice.
+_THREADS = {"in": 32, "out": 16}
+
 
 class S3Route:
     def __init__(self, order: Order, arrivals: Landing, tally: Tally) -> None:
@@ -22,7 +25,7 @@ class S3Route:
         self._buckets = Buckets(order.endpoints)
         self._downloader = Downloader(self._buckets, arrivals, tally)
         self._uploader = Uploader(self._buckets, tally)
-        self.crew = Crew(tally, threads=16, batch_files=1)
+        self.crew = Crew(tally, threads=_THREADS[order.direction], batch_files=1)
 
     def start(self, pair: Pair) -> None:
         if self._direction == "out":
