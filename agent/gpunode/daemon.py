@@ -63,7 +63,7 @@ class Daemon:
             volumes=volumes,
             shares=shares,
             buffers=Buffers(config, layout, store, volumes),
-            certificate_expiries=credentials.expiries,
+            certificate_validities=credentials.validities,
             cdi=CdiSpecs(config, layout, store, driver, volumes, shares),
         )
         self._api = Api(self._node, credentials, config)
@@ -146,13 +146,11 @@ class Daemon:
         if changed := [name for name in now if now[name] != then[name]]:
             raise Invalid(f"changing {' and '.join(changed)} needs a restart")
         credentials = await in_thread(Credentials, config.api, self._layout)
-        await in_thread(
-            certificates.require_valid_if_new, config.api, self._node.certificate_expiries
-        )
+        certificates.require_valid_if_new(credentials.validities, self._node.certificate_validities)
         self._config = config
         logs.configure(config.log.level, config.log.format)
         self._api.reconfigure(credentials, config)
-        self._node.certificate_expiries = credentials.expiries
+        self._node.certificate_validities = credentials.validities
         self._node.inventory.reconfigure(config)
         self._node.nics.reconfigure(config.network)
         self._node.driver.reconfigure(config)

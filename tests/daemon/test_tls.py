@@ -125,3 +125,11 @@ def test_an_expired_ca_does_not_hold_up_the_nodes_renewal(agents, tmp_path):
     authority.issue("127.0.0.1", not_after=now + timedelta(days=3))
     agent.reload()
     assert agent.conditions().keys() == {"no_gpu", "certificate_expired", "certificate_expiring"}
+
+
+def test_a_start_with_a_certificate_from_the_future_says_so(agents, tmp_path):
+    authority, now = Authority(tmp_path / "ca"), datetime.now(UTC)
+    early = authority.issue("early-ca", not_before=now + timedelta(days=1))
+    agent = agents.start("none", api=authority.api_config() | {"tls_client_ca": early})
+    detail = agent.conditions()["certificate_not_yet_valid"]
+    assert detail.startswith(f"api.tls_client_ca is not valid until {now + timedelta(days=1):%F}")

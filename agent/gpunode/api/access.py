@@ -70,7 +70,7 @@ class Credentials:
                         f"{first.name} and {caller.name} share a token; give each its own"
                     )
         self.tls = tls.server_context(config)
-        self.expiries = certificates.expiries(config)
+        self.validities = certificates.validities(config)
         self._client_roles = config.client_roles
 
     def identify(self, request: web.BaseRequest, connection: Connection) -> Caller:

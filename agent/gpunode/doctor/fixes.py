@@ -61,6 +61,7 @@ FIXES: dict[str, dict[str, tuple[Level, str]]] = {
         "secret_exposed": ("fault", "`chmod o-rwx` the file, and replace the secret in it"),
         "secret_missing": ("fault", "restore the file, or correct its path in the config"),
         "certificate_expired": ("fault", "renew it, then `systemctl reload gpunode`"),
+        "certificate_not_yet_valid": ("fault", "set the clock, or issue one that is valid now"),
         "certificate_expiring": ("warning", "renew it, then `systemctl reload gpunode`"),
     },
     "network": {

@@ -54,11 +54,11 @@ def check_credentials(patient: Patient) -> list[Finding]:
         reader_token_file=api.reader_token_file or _if_there(layout.reader_token),
     )
     try:
-        expiries = Credentials(api, Layout(patient.scratch)).expiries
+        validities = Credentials(api, Layout(patient.scratch)).validities
     except Invalid as error:
         return [*found, problem("credentials_invalid", error.detail)]
-    found += findings.of_conditions(certificates.conditions(expiries))
-    what = "tokens and certificates" if expiries else "tokens"
+    found += findings.of_conditions(certificates.conditions(validities))
+    what = "tokens and certificates" if validities else "tokens"
     return found or [ok("credentials", f"the {what} load, and no secret is open to every user")]
 
 

@@ -58,7 +58,7 @@ class Exporter:
         yield family(
             "gpunode_certificate_expiry_timestamp_seconds",
             "When the certificates of each config key expire.",
-            (({"key": key}, expiry) for key, expiry in self._node.certificate_expiries.items()),
+            (({"key": key}, it.end) for key, it in self._node.certificate_validities.items()),
         )
         yield from gpus.collect(state.gpus)
         yield from health.collect(state, inventory)

@@ -45,7 +45,7 @@ class LocalNode:
     shares: Shares
     buffers: Buffers
     cdi: CdiSpecs
-    certificate_expiries: dict[str, float]
+    certificate_validities: dict[str, certificates.Validity]
     url: str | None = None
     ready: bool = False
 
@@ -75,7 +75,7 @@ class LocalNode:
             codes = dict.fromkeys(condition.code for condition in private)
             private = [Condition(code, "the detail needs credentials") for code in codes]
         return [
-            *certificates.conditions(self.certificate_expiries),
+            *certificates.conditions(self.certificate_validities),
             *self.store.conditions(),
             *self.inventory.conditions,
             *self.driver.conditions,
