@@ -1,0 +1,101 @@
+"""One node of a real control plane, and the pods and claims that tests put on it."""
+
+import itertools
+from contextlib import contextmanager
+
+from tests.support.cuda import Program
+from tests.support.waiting import until
+from tests.system.kube import CLAIMS, PODS, SLICES
+from tests.system.kubelet import Kubelet
+
+NAMES = (f"job{number}" for number in itertools.count())
+
+
+class Site:
+    """A node with its agent and its plugin."""
+
+    def __init__(self, plane, agent, name):
+        self.plane, self.agent, self.name = plane, agent, name
+        self.kubelet = Kubelet(agent.root / "kubelet")
+        self.uuids = [gpu["uuid"] for gpu in agent.gpus()]
+        plane.add_node(name)
+        plane.patch(f"/api/v1/nodes/{name}", {"metadata": {"labels": {"site": name}}})
+        options = ["--node-name", name, "--root", agent.root, "--kubelet-dir", self.kubelet.folder]
+        self.plugin = plane.start_gpunode("plugin", *options, suffix=f"-{name}")
+        assert self.kubelet.register() == ("DRAPlugin", "gpunode.io", ["v1.DRAPlugin"])
+        until(self.offers)
+
+    def revive_plugin(self):
+        """With the token that it had, so this needs no API server."""
+        self.plugin = self.plane.spawn(f"gpunode-plugin-{self.name}", *self.plugin.args)
+        self.kubelet.register()
+
+    def kill_plugin(self):
+        self.plane.kill(f"gpunode-plugin-{self.name}")
+
+    def log(self):
+        return self.plane.log(f"gpunode-plugin-{self.name}")
+
+    def slices(self):
+        return self.plane.items(f"{SLICES}?fieldSelector=spec.nodeName%3D{self.name}")
+
+    def offers(self):
+        devices = (device for s in self.slices() for device in s["spec"].get("devices") or [])
+        return {uuid: d for d in devices if (uuid := d["attributes"]["uuid"]["string"])}
+
+    def shares(self):
+        return self.agent.read("/v1/shares")["items"]
+
+    def submit(self, claims=(), containers=None):
+        """A pod for this node. By default, its one container takes all of its claims."""
+        uses = [{"name": claim["name"]} for claim in claims]
+        spec = {
+            "nodeSelector": {"site": self.name},
+            "resourceClaims": list(claims),
+            "containers": [
+                {"name": f"c{number}", "image": "work", "resources": resources}
+                for number, resources in enumerate(containers or [{"claims": uses}])
+            ],
+        }
+        pod = self.plane.create(PODS, {"metadata": {"name": next(NAMES)}, "spec": spec})
+        return f"{PODS}/{pod['metadata']['name']}"
+
+    def scheduled(self, path):
+        until(lambda: self.plane.read(path)["spec"].get("nodeName"))
+        return self.plane.read(path)
+
+    def declare(self, *requests, **devices):
+        body = {"requests": list(requests), **devices}
+        self.plane.create(
+            CLAIMS, {"metadata": {"name": (name := next(NAMES))}, "spec": {"devices": body}}
+        )
+        return {"name": name, "resourceClaimName": name}
+
+    def allocate(self, *requests, containers=None, **devices):
+        """A claim, once the scheduler has given it to a pod."""
+        use = self.declare(*requests, **devices)
+        takes = containers and [
+            {"claims": [{"name": use["name"], "request": r}]} for r in containers
+        ]
+        self.scheduled(self.submit([use], takes))
+        return self.claim(use["name"])
+
+    def claim(self, name):
+        return self.plane.read(f"{CLAIMS}/{name}")
+
+    def force_delete(self, claim):
+        path = f"{CLAIMS}/{claim['metadata']['name']}"
+        for user in claim["status"].get("reservedFor", []):
+            self.plane.api.delete(f"{PODS}/{user['name']}?gracePeriodSeconds=0")
+        self.plane.api.delete(path)
+        until(lambda: self.plane.api.get(path).status == 404)
+
+    @contextmanager
+    def running(self, share):
+        program = Program(share["status"]["env"])
+        with program.process:
+            try:
+                program("start(); ok(cu.cuMemAlloc(8 * MIB)); None")
+                yield program
+            finally:
+                program.process.kill()
