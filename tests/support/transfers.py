@@ -67,8 +67,7 @@ class Job:
     def copy(self, direction, *copies, room=None):
         """In this process, which is much quicker. Returns the failure, if any."""
         tally = Tally(carry_on=direction == "out", room=room)
-        engine = Engine(self.order(direction, *copies), tally)
-        with engine.workers:
+        with Engine(self.order(direction, *copies), tally) as engine:
             engine.copy()
         self.progress = tally.progress()
         return tally.failure()

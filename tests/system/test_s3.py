@@ -13,8 +13,9 @@ import pytest
 import trustme
 from msgspec.structs import replace
 
+from gpunode.buffers.transfer import runner
 from gpunode.buffers.transfer.order import Endpoint
-from gpunode.errors import Forbidden, Invalid, NotFound, Unavailable
+from gpunode.errors import Forbidden, Invalid, NoCapacity, NotFound, Unavailable
 from gpunode.units import MIB
 from tests.support import conda, disks
 from tests.support.agent import Agents
@@ -389,3 +390,12 @@ def test_a_job_script_stages_through_an_agent(job, server):
             node.admin.post(f"{buffer}/stage-out?wait=20").json["status"]["phase"] == "staged-out"
         )
     assert server.bucket().get("job-1/output").bytes() == b"result"
+
+
+async def test_a_download_stops_within_a_counted_size(job):
+    job.own(write(job.buffer, {f"out/{n}": bytes(MIB) for n in range(40)}))
+    await job.run("out", ("out", "s3://lab/data/counted/"))
+    order = replace(job.order("in", ("s3://lab/data/counted/", "in")), room=5 * MIB)
+    with pytest.raises(NoCapacity, match="does not fit in the buffer's 5 MiB"):
+        await runner.run(order, job.reports.append)
+    assert len(os.listdir(job.buffer / "in")) * MIB == job.reports[-1].bytes <= 5 * MIB

@@ -352,14 +352,21 @@ def test_the_work_of_a_lost_worker_is_done_without_it(job, monkeypatch, trouble)
     assert (job.progress.files, job.progress.bytes) == (100, 190)
 
 
-@pytest.mark.parametrize("size", [8192, LARGE])
-def test_a_stage_in_past_a_counted_size_fails_however_often_it_is_tried(job, size):
-    write(job.shared, dict.fromkeys("abc", b"x" * size))
-    for _ in range(3):
-        failure = job.copy("in", (job.shared, "."), room=3 * size - 1)
-        assert failure.code == "no_capacity"
-        assert failure.detail.endswith("ask for more capacity")
-    assert job.copy("in", (job.shared, "."), room=3 * size) is None
+@pytest.mark.parametrize(("size", "count"), [(8192, 200), (MIB, 40), (LARGE, 3)])
+def test_a_stage_in_stops_within_a_counted_size(job, size, count):
+    write(job.shared, {f"{n % 5}/{n}": b"x" * size for n in range(count)})
+    room = size * count // 2
+    failure = job.copy("in", (job.shared, "."), room=room)
+    assert failure.code == "no_capacity"
+    assert failure.detail.endswith("ask for more capacity")
+    assert sum(path.stat().st_size for path in job.buffer.glob("*/*")) == job.progress.bytes <= room
+
+
+def test_what_is_staged_twice_takes_room_once(job):
+    write(job.shared, {"sub/a": "1234", "b": "56"})
+    copies = (job.shared, "."), (job.shared / "sub", "sub")
+    for _ in range(2):
+        assert job.copy("in", *copies, room=6) is None
     assert describe(job.buffer) == describe(job.shared)
 
 

@@ -25,25 +25,28 @@ class BatchCopier:
     def __init__(self, order: Order, arrivals: Landing, tally: Tally, workers: int) -> None:
         self._order, self._landing, self._tally = order, arrivals, tally
         self.workers = Workers(self._work, workers)
+        # A worker reports when its batch has landed, which is too late to keep within a size.
+        self._headroom = workers * 2 * LARGE
 
     def copy(self, folder: Mirror, batch: Batch) -> None:
         descriptors = folder.descriptor, folder.target_descriptor
+        task = _Task(folder.path, folder.target_path, folder.is_new, not folder.is_watched, batch)
         small = [(name, found) for name, found in batch if found.st_size < LARGE]
-        large = [(name, found) for name, found in batch if found.st_size >= LARGE]
-        task = _Task(folder.path, folder.target_path, folder.is_new, not folder.is_watched, small)
-        if small:
+        if small and self._tally.has_room_for(self._headroom):
             with self._landing.expecting([folder.target(name) for name, _ in small]):
-                self._hand_over(descriptors, task)
-        # Here, where their progress shows as it is made.
-        self._copy(descriptors, task._replace(batch=large), self._tally)
+                self._hand_over(descriptors, task._replace(batch=small))
+            # Large files stay here, where their progress shows as it is made.
+            task = task._replace(batch=[entry for entry in batch if entry[1].st_size >= LARGE])
+        self._copy(descriptors, task, self._tally)
 
     def _hand_over(self, descriptors: Descriptors, task: _Task) -> None:
         self._tally.check()
-        if done := self.workers.run(descriptors, task):
+        if (done := self.workers.run(descriptors, task)) is None:
+            # The worker died, and may have landed some of them first.
+            self._copy(descriptors, task._replace(is_new=False), self._tally)
+        else:
             self._tally.merge(done)
             self._tally.require_room()
-        else:
-            self._copy(descriptors, task._replace(is_new=False), self._tally)
 
     def _work(self, descriptors: Descriptors, task: _Task) -> Tally:
         tally = Tally(carry_on=self._tally.carry_on)

@@ -40,7 +40,7 @@ def main(agent: int) -> None:
     except (Error, OSError) as error:
         tally.fail(error if isinstance(error, Error) else Unavailable(explain(error)))
     else:
-        with engine.workers:
+        with engine:
             _supervise(engine, tally)
     _send(Report(progress=tally.progress(), is_last=True, failure=tally.failure()))
 

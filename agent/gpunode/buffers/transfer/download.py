@@ -84,7 +84,7 @@ class Downloader:
             existing = landing.occupant(target)
             if existing and stat.S_ISREG(existing.st_mode) and _is_right(found, target):
                 self._landing.clear(target)
-                self._tally.keep(existing)
+                self._tally.add(skipped=found.size, files=1)
             elif found.size < LARGE:
                 self._copy_small(found, target)
             else:
@@ -96,13 +96,13 @@ class Downloader:
             mode, times = _attributes(answer)
             data = memoryview(answer.bytes())
         with Meter(self._tally) as meter:
+            meter.advance(len(data))  # first, as it may say that there is no room
             if stat.S_ISLNK(mode) and 0 < len(data) <= _MAX_LINK and 0 not in data:
                 self._landing.link(target, os.fsdecode(bytes(data)), times)
             else:
                 with self._landing.file(target, sync=False) as writer:
                     _write(writer, data, 0)
                     landing.set_attributes(writer, mode & 0o777, times)
-            meter.advance(len(data))
 
     def _copy_large(self, found: Object, target: Place) -> None:
         with self._buckets.asking("read", found.key):

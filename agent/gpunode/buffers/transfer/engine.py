@@ -1,8 +1,9 @@
 """Works through an order's pairs, and copies those that are between two filesystems."""
 
 import stat
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
+from gpunode.buffers.models import Copy
 from gpunode.buffers.transfer import plan
 from gpunode.buffers.transfer.batches import BatchCopier
 from gpunode.buffers.transfer.crew import Crew
@@ -27,19 +28,23 @@ class Engine:
         self._landing = Landing(order.lock)
         self._copier = Copier(order, self._landing, tally)
         self._crew = Crew(tally, threads=_THREADS, batch_files=_BATCH_FILES)
-        self._batches = BatchCopier(order, self._landing, tally, workers=_THREADS)
-        self.workers = self._batches.workers
+        workers = _THREADS if any(map(_may_be_local_tree, order.copies)) else 0
+        self._batches = BatchCopier(order, self._landing, tally, workers)
         self._s3: S3Route | None = None
-        if any(
-            copy.type == "list" or plan.is_s3(copy.source) or plan.is_s3(copy.destination or "")
-            for copy in order.copies
-        ):
+        if any(copy.type == "list" or _has_s3(copy) for copy in order.copies):
             from gpunode.buffers.transfer import s3  # slow to load
 
             self._s3 = s3.S3Route(order, self._landing, tally)
 
+    def __enter__(self) -> Self:
+        """Forks, as the job's user and before there are threads."""
+        self._batches.workers.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._batches.workers.close()
+
     def copy(self) -> None:
-        """Call it inside `with engine.workers`."""
         with self._tally.recording():  # all of it, since to record nothing is to succeed
             with flushing(self._order.env.values() if self._order.direction == "in" else ()):
                 self._copy_pairs()
@@ -49,7 +54,7 @@ class Engine:
 
     def cancel(self) -> None:
         self._tally.stop()
-        self.workers.kill()
+        self._batches.workers.kill()
         self._landing.abandon()
 
     def count(self) -> None:
@@ -93,6 +98,14 @@ class Engine:
         ):
             is_watched = self._landing.watch(target.folder, target.path)
             self._copier.copy(source, found, target, is_new=False, sync=not is_watched)
+
+
+def _has_s3(copy: Copy) -> bool:
+    return plan.is_s3(copy.source) or plan.is_s3(copy.destination or "")
+
+
+def _may_be_local_tree(copy: Copy) -> bool:
+    return copy.type == "list" or (copy.type != "file" and not _has_s3(copy))
 
 
 def _count(pair: Pair, counted: Tally) -> None:

@@ -61,7 +61,7 @@ class Copier:
             try:
                 if existing and self._is_right(reader, target, existing):
                     self._landing.clear(target)
-                    self._tally.keep(existing)
+                    self._tally.add(skipped=existing.st_size, files=1)
                     return None
                 for _ in range(ATTEMPTS):
                     try:

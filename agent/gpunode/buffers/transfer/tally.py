@@ -1,7 +1,6 @@
 """What a transfer's threads share: how far it is, what went wrong, and whether to go on."""
 
 import errno
-import os
 import threading
 import time
 from collections.abc import Iterator
@@ -49,7 +48,7 @@ class Tally:
         self._room = room
         self.carry_on = carry_on
         self._started = time.monotonic()
-        self._copied = self._skipped = self._kept = self._files = self._faults = 0
+        self._copied = self._skipped = self._files = self._faults = 0
         self._totals: tuple[int, int] | None = None
         self._first_fault: Error | None = None
         self._first_missing: Error | None = None
@@ -62,24 +61,19 @@ class Tally:
             self._skipped += skipped
             self._files += files
 
-    def keep(self, existing: os.stat_result) -> None:
-        """Counts a file that an earlier attempt copied, and the room that it takes."""
-        with self._lock:
-            self._kept += min(existing.st_size, existing.st_blocks * 512)
-        self.add(skipped=existing.st_size, files=1)
-        self.require_room()
-
     def merge(self, other: "Tally") -> None:
         self.add(copied=other._copied, skipped=other._skipped, files=other._files)
         with self._lock:
-            self._kept += other._kept
             self._faults += other._faults
             self._first_fault = self._first_fault or other._first_fault
         if other.is_stopped:
             self.stop()
 
+    def has_room_for(self, size: int) -> bool:
+        return self._room is None or self._copied + size <= self._room
+
     def require_room(self) -> None:
-        if self._room is not None and self._copied + self._kept > self._room:
+        if self._room is not None and self._copied > self._room:
             size = format_size(self._room)
             raise NoCapacity(f"the data does not fit in the buffer's {size}; ask for more capacity")
 

@@ -11,7 +11,7 @@ import socket
 import struct
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Generic, NoReturn, Self, TypeVar
+from typing import Generic, NoReturn, TypeVar
 
 from gpunode.host import libc
 
@@ -23,14 +23,13 @@ _DESCRIPTORS = struct.Struct("2i")
 
 
 class Workers(Generic[Task, Result]):
-    """Enter it before any thread starts, and from the thread that lives longest."""
-
     def __init__(self, work: Callable[[Descriptors, Task], Result], count: int) -> None:
         self._work, self._count = work, count
         self._pids: list[int] = []
         self._idle: queue.SimpleQueue[socket.socket] = queue.SimpleQueue()
 
-    def __enter__(self) -> Self:
+    def start(self) -> None:
+        """Call it before any thread starts, and from the thread that lives longest."""
         parent = os.getpid()
         for _ in range(self._count):
             ours, theirs = socket.socketpair()
@@ -39,9 +38,8 @@ class Workers(Generic[Task, Result]):
                     self._serve(theirs, parent)
                 self._pids.append(pid)
             self._idle.put(ours)
-        return self
 
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self.kill()
         while self._pids:
             os.waitpid(self._pids.pop(), 0)
