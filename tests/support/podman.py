@@ -10,6 +10,7 @@ import tarfile
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from tests.support.disks import mounts
 from tests.support.waiting import until
 
 _PROGRAMS = ("cat", "dd", "env", "find", "sh", "sleep", "true")
@@ -30,6 +31,8 @@ class Podman:
     def __init__(self, folder):
         self._command = ["podman", f"--root={folder}", "--storage-driver=overlay", "--runtime=runc"]
         self._command += ["--cgroup-manager=cgroupfs", "--events-backend=none"]
+        # Or podman mounts its folder on itself, and leaves it so when conmon's cleanup races `rm`.
+        self._command += ["--storage-opt=overlay.skip_mount_home=true"]
 
     def __call__(self, *arguments):
         return _output(*self._command, *arguments)
@@ -77,6 +80,7 @@ def podman_beside(agent):
         stack.callback(_remove_cgroups)
         stack.callback(podman, "rm", "--all", "--force", "--time=0")
         yield podman
+    assert mounts(agent.root / "podman") == []
 
 
 def _archive(contents):
