@@ -399,3 +399,22 @@ async def test_a_download_stops_within_a_counted_size(job):
     with pytest.raises(NoCapacity, match="does not fit in the buffer's 5 MiB"):
         await runner.run(order, job.reports.append)
     assert len(os.listdir(job.buffer / "in")) * MIB == job.reports[-1].bytes <= 5 * MIB
+
+
+def test_keys_land_in_their_folders_and_no_folder_stays_open(job, server):
+    # In the listing's order, a folder's own files come before and after those of its folders.
+    files = {name: name for name in ("a", "b-1", "b/1", "b/2/x", "b/2/y/z", "b/3", "b0/1", "c")}
+    for name, content in files.items():
+        server.bucket().put(f"nested/{name}", content.encode())
+    assert job.copy("in", ("s3://lab/data/nested/", "in/here")) is None
+    assert contents(job.buffer / "in/here") == files
+    held = {path.resolve() for path in Path("/proc/self/fd").iterdir()}
+    assert [path for path in held if job.buffer / "in/here" in path.parents] == []
+
+
+async def test_a_link_in_the_way_of_a_folder_is_not_followed(job, server):
+    server.bucket().put("detour/sub/file", b"1")
+    (job.buffer / "sub").symlink_to(job.shared)
+    with pytest.raises(Invalid, match=f"cannot write to {job.buffer}/sub: Not a directory"):
+        await job.run("in", ("s3://lab/data/detour/", "."))
+    assert contents(job.shared) == {}

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from functools import partial
 
+from gpunode.buffers.transfer.paths import Shared
 from gpunode.buffers.transfer.plan import Pair
 from gpunode.buffers.transfer.tally import Tally
 from gpunode.buffers.transfer.walk import Batch, F, walk
@@ -36,18 +37,23 @@ class Crew:
         self._destinations.add(pair.destination)
         self.submit(partial(copy, pair), pair.written)
 
-    def copy_tree(self, top: F, copy: Callable[[F, Batch], None]) -> None:
-        """Returns once `copy` has been given every file and link."""
+    def submit_in(self, folder: Shared, task: Callable[[], None]) -> None:
+        """Keeps `folder` open until the task is done."""
 
-        def work(folder: F, batch: Batch) -> None:
+        def work() -> None:
             try:
-                copy(folder, batch)
+                task()
             finally:
                 folder.release()
 
+        folder.hold()
+        self.submit(work)
+
+    def copy_tree(self, top: F, copy: Callable[[F, Batch], None]) -> None:
+        """Returns once `copy` has been given every file and link."""
+
         def take(folder: F, batch: Batch) -> None:
-            folder.hold()
-            self.submit(partial(work, folder, batch))
+            self.submit_in(folder, partial(copy, folder, batch))
 
         walk(top, self._tally, take, self._batch_files)
         self.wait()

@@ -15,7 +15,7 @@ from gpunode.buffers.transfer import landing, paths
 from gpunode.buffers.transfer.buckets import Buckets, Key
 from gpunode.buffers.transfer.landing import LARGE, Landing, Place
 from gpunode.buffers.transfer.tally import Meter, Missing, Tally, trying_to
-from gpunode.errors import Invalid, NotFound, Unavailable
+from gpunode.errors import NotFound, Unavailable
 from gpunode.units import MIB
 
 if TYPE_CHECKING:
@@ -62,22 +62,14 @@ class Downloader:
         if is_empty and prefix.name:
             raise Missing(f"{prefix} does not exist")
 
-    def copy_below(self, prefix: Key, found: Object, top: Place) -> None:
-        """`top.folder` is the destination of `prefix`."""
+    def copy_listed(self, found: Object, target: Place) -> None:
         self._tally.check()
-        relative = found.key.name.removeprefix(prefix.join("").name)
-        *folders, name = relative.split("/")
-        if {"", ".", ".."} & {*folders, name}:
-            raise Invalid(f"the key {found.key} has an empty, '.' or '..' segment")
-        path = f"{top.path.rstrip('/')}/{relative}"
-        with trying_to(f"write to {path}"):
-            folder = paths.descend(top.folder, folders, make=True)
-            with paths.closing(folder):
-                # obstore drops the slash that ends a folder's marker, so only asking tells.
-                if found.size == 0 and self.look(found.key) is None:
-                    paths.make_folder(folder, name)
-                else:
-                    self.copy(found, Place(folder, name, path))
+        # obstore drops the slash that ends a folder's marker, so only asking tells.
+        if found.size == 0 and self.look(found.key) is None:
+            with trying_to(f"write to {target.path}"):
+                paths.make_folder(target.folder, target.name)
+        else:
+            self.copy(found, target)
 
     def copy(self, found: Object, target: Place) -> None:
         with trying_to(f"copy {found.key} to {target.path}"):

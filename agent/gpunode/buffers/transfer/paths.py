@@ -5,6 +5,7 @@ that its user cannot reach. So links are resolved here, as text, and the kernel 
 """
 
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,6 +18,29 @@ READ_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 READ_FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 
 _PROC = os.lstat("/proc/self").st_dev
+
+
+class Shared:
+    """A descriptor that closes when its opener and every later holder have released it."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        self._holders = 1
+        self._lock = threading.Lock()
+
+    def hold(self) -> None:
+        with self._lock:
+            self._holders += 1
+
+    def release(self) -> None:
+        with self._lock:
+            self._holders -= 1
+            if self._holders:
+                return
+        self.close()
+
+    def close(self) -> None:
+        os.close(self.descriptor)
 
 
 @contextmanager

@@ -2,18 +2,21 @@
 
 import os
 import stat
+from collections.abc import Iterable
 from functools import partial
+from itertools import groupby
 
 from gpunode.buffers.transfer import paths, plan
-from gpunode.buffers.transfer.buckets import Buckets
+from gpunode.buffers.transfer.buckets import Buckets, Key
 from gpunode.buffers.transfer.crew import Crew
-from gpunode.buffers.transfer.download import Downloader
+from gpunode.buffers.transfer.download import Downloader, Object
 from gpunode.buffers.transfer.landing import Landing, Place
 from gpunode.buffers.transfer.order import Order
 from gpunode.buffers.transfer.plan import Pair
 from gpunode.buffers.transfer.tally import Missing, Tally, trying_to
 from gpunode.buffers.transfer.upload import Uploader
 from gpunode.buffers.transfer.walk import Batch, Folder, copy_each
+from gpunode.errors import Invalid
 
 # Each holds up to 8 MiB of a small object, and an upload holds it twice.
 _THREADS = {"in": 32, "out": 16}
@@ -67,9 +70,9 @@ class S3Route:
             top = Place(paths.descend(target.folder, [target.name], make=True), ".", target.path)
         try:
             self._landing.watch(top.folder, top.path)
-            for found in self._downloader.objects(prefix):
-                self._tally.check()
-                self.crew.submit(partial(self._downloader.copy_below, prefix, found, top))
+            listing = self._downloader.objects(prefix)
+            for below, objects in groupby(listing, partial(_folders_between, prefix)):
+                self._download_folder(objects, top, below)
         except Missing:
             if pair.type and self._downloader.look(prefix):
                 plan.require_type(pair.source, pair.type, "file")
@@ -77,6 +80,20 @@ class S3Route:
         finally:
             self.crew.wait()
             os.close(top.folder)
+
+    def _download_folder(self, objects: Iterable[Object], top: Place, below: list[str]) -> None:
+        self._tally.check()
+        path = "/".join([top.path.rstrip("/"), *below])
+        with trying_to(f"write to {path}"):
+            folder = paths.Shared(paths.descend(top.folder, below, make=True))
+        try:
+            for found in objects:
+                self._tally.check()
+                name = found.key.name.rpartition("/")[2]
+                target = Place(folder.descriptor, name, f"{path}/{name}")
+                self.crew.submit_in(folder, partial(self._downloader.copy_listed, found, target))
+        finally:
+            folder.release()
 
     def _upload(self, pair: Pair) -> None:
         prefix = self._buckets.find(pair.destination)
@@ -102,6 +119,13 @@ class S3Route:
         self._tally.check()
         with plan.named_source(pair.source, "file") as (source, found):
             self._uploader.copy(source, found, self._buckets.find(pair.destination), is_new=False)
+
+
+def _folders_between(prefix: Key, found: Object) -> list[str]:
+    segments = found.key.name.removeprefix(prefix.join("").name).split("/")
+    if {"", ".", ".."} & set(segments):
+        raise Invalid(f"the key {found.key} has an empty, '.' or '..' segment")
+    return segments[:-1]
 
 
 def _is_prefix(pair: Pair) -> bool:

@@ -2,7 +2,6 @@
 
 import os
 import stat
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Self, TypeVar
@@ -15,35 +14,19 @@ from gpunode.errors import Error, Invalid, NotFound
 Batch = list[tuple[str, os.stat_result]]
 
 
-class Folder:
-    """An open source folder. It closes when the walk and every batch have released it."""
+class Folder(paths.Shared):
+    """An open source folder, held by the walk and by each batch."""
 
     def __init__(self, place: Place) -> None:
         self.path = place.path.rstrip("/")
         with trying_to(f"read {place.path}"):
-            self.descriptor = os.open(place.name, paths.READ_FOLDER, dir_fd=place.folder)
-        self._holders = 1
-        self._lock = threading.Lock()
+            super().__init__(os.open(place.name, paths.READ_FOLDER, dir_fd=place.folder))
 
     def place(self, name: str) -> Place:
         return Place(self.descriptor, name, f"{self.path}/{name}")
 
     def enter(self, name: str, found: os.stat_result) -> Self | None:
         return type(self)(self.place(name))
-
-    def hold(self) -> None:
-        with self._lock:
-            self._holders += 1
-
-    def release(self) -> None:
-        with self._lock:
-            self._holders -= 1
-            if self._holders:
-                return
-        self.close()
-
-    def close(self) -> None:
-        os.close(self.descriptor)
 
 
 class Mirror(Folder):
