@@ -89,6 +89,8 @@ async def relay(job, server, *, cut_after=0, is_brief=False, tls=None):
     async def serve(reader, writer):
         far_reader, far_writer = await asyncio.open_connection("127.0.0.1", server.port)
         writers.extend([writer, far_writer])
+        if not listener.is_serving():  # accepted before the cut, and connected after it
+            writer.transport.abort()
         await asyncio.gather(forward(reader, far_writer), forward(far_reader, writer))
 
     listener = await asyncio.start_server(serve, "127.0.0.1", ssl=tls)
