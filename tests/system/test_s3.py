@@ -191,16 +191,17 @@ async def test_a_retry_skips_only_what_is_right(job, server):
     assert (back / "same-large").stat().st_ino == inode
 
 
-async def test_an_outage_in_mid_download_fails_the_step_and_a_brief_one_does_not(job, server):
-    data = os.urandom(40 * MIB)
+@pytest.mark.parametrize("size", [4 * MIB, 40 * MIB], ids=["in one request", "in ranges"])
+async def test_an_outage_in_mid_download_fails_the_step_and_a_brief_one_does_not(job, server, size):
+    data = os.urandom(size)
     server.bucket().put("outage/large", data)
     copy = ("s3://lab/data/outage", ".")
-    async with relay(job, server, cut_after=10 * MIB):
+    async with relay(job, server, cut_after=size // 4):
         with pytest.raises(Unavailable, match=r"s3://lab/data/outage/large: .*out of reach"):
             await job.run("in", copy)
     assert os.listdir(job.buffer) == []
     configure(job, patience=20)
-    async with relay(job, server, cut_after=10 * MIB, is_brief=True):
+    async with relay(job, server, cut_after=size // 4, is_brief=True):
         await job.run("in", copy)
     assert (job.buffer / "large").read_bytes() == data
 
@@ -420,3 +421,13 @@ async def test_a_link_in_the_way_of_a_folder_is_not_followed(job, server):
     with pytest.raises(Invalid, match=f"cannot write to {job.buffer}/sub: Not a directory"):
         await job.run("in", ("s3://lab/data/detour/", "."))
     assert contents(job.shared) == {}
+
+
+async def test_objects_arrive_whole_at_each_size_where_the_method_changes(job, server):
+    sizes = [edge + step for edge in (1, MIB // 4, 8 * MIB) for step in (-1, 0, 1)]
+    objects = {str(size): os.urandom(size) for size in sizes}
+    for name, data in objects.items():
+        server.bucket().put(f"edges/{name}", data)
+    progress = await job.run("in", ("s3://lab/data/edges/", "."))
+    assert {path.name: path.read_bytes() for path in job.buffer.iterdir()} == objects
+    assert (progress.files, progress.bytes) == (len(sizes), sum(sizes))

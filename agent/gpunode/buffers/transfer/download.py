@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
@@ -86,15 +86,15 @@ class Downloader:
         with self._buckets.asking("read", found.key):
             answer = obstore.get(found.key.store, found.key.name)
             mode, times = _attributes(answer)
-            data = memoryview(answer.bytes())
+            whole = memoryview(answer.bytes()) if answer.range[1] <= _CHUNK else None
         with Meter(self._tally) as meter:
-            meter.advance(len(data))  # first, as it may say that there is no room
-            if stat.S_ISLNK(mode) and 0 < len(data) <= _MAX_LINK and 0 not in data:
-                self._landing.link(target, os.fsdecode(bytes(data)), times)
-            else:
-                with self._landing.file(target, sync=False) as writer:
-                    _write(writer, data, 0)
-                    landing.set_attributes(writer, mode & 0o777, times)
+            if stat.S_ISLNK(mode) and whole and len(whole) <= _MAX_LINK and 0 not in whole:
+                meter.advance(len(whole))
+                self._landing.link(target, os.fsdecode(bytes(whole)), times)
+                return
+            with self._landing.file(target, sync=False) as writer:
+                _write(self._stream(found, answer) if whole is None else [whole], writer, 0, meter)
+                landing.set_attributes(writer, mode & 0o777, times)
 
     def _copy_large(self, found: Object, target: Place) -> None:
         with self._buckets.asking("read", found.key):
@@ -115,14 +115,17 @@ class Downloader:
     def _fetch(self, found: Object, starts: Iterator[int], writer: int, meter: Meter) -> None:
         for start in starts:
             self._tally.check()
-            position, end = start, min(start + _RANGE, found.size)
+            end = min(start + _RANGE, found.size)
             with self._buckets.asking("read", found.key):
-                for chunk in _get(found, {"range": (start, end)}).stream(_CHUNK):
-                    position += (size := _write(writer, memoryview(chunk), position))
-                    meter.advance(size)
-            if position != end:
+                answer = _get(found, {"range": (start, end)})
+            if _write(self._stream(found, answer), writer, start, meter) != end:
                 raise Unavailable(f"cannot read {found.key}: the server sent too little of it")
             landing.write_behind(writer, start, end - start)
+
+    def _stream(self, found: Object, answer: "GetResult") -> Iterator[memoryview]:
+        with self._buckets.asking("read", found.key):
+            for chunk in answer.stream(_CHUNK):
+                yield memoryview(chunk)
 
 
 def _get(found: Object, options: "GetOptions") -> "GetResult":
@@ -130,11 +133,14 @@ def _get(found: Object, options: "GetOptions") -> "GetResult":
     return obstore.get(found.key.store, found.key.name, options={"if_match": found.etag, **options})
 
 
-def _write(writer: int, data: memoryview, start: int) -> int:
-    done = 0
-    while done < len(data):
-        done += os.pwrite(writer, data[done:], start + done)
-    return done
+def _write(chunks: Iterable[memoryview], writer: int, position: int, meter: Meter) -> int:
+    """Returns where they ended."""
+    for chunk in chunks:
+        meter.advance(len(chunk))  # first, as it may say that there is no room
+        start, end = position, position + len(chunk)
+        while position < end:
+            position += os.pwrite(writer, chunk[position - start :], position)
+    return position
 
 
 def _attributes(answer: "GetResult") -> tuple[int, tuple[int, int]]:

@@ -18,8 +18,8 @@ from gpunode.buffers.transfer.upload import Uploader
 from gpunode.buffers.transfer.walk import Batch, Folder, copy_each
 from gpunode.errors import Invalid
 
-# Each holds up to 8 MiB of a small object, and an upload holds it twice.
-_THREADS = {"in": 32, "out": 16}
+# A download holds a chunk of its object. An upload holds up to 8 MiB, twice.
+_THREADS = {"in": 64, "out": 16}
 
 
 class S3Route:
