@@ -194,6 +194,7 @@ async def test_a_retry_clears_its_own_leftovers_while_another_node_writes_there_
     async with job.running("out", (".", job.shared)) as task:
         pid = await asyncio.to_thread(pause_in_mid_file, os.getpid(), job.shared)
         assert os.getpriority(os.PRIO_PROCESS, pid) > os.getpriority(os.PRIO_PROCESS, 0)
+        assert os.sched_getscheduler(pid) == os.SCHED_BATCH
         os.kill(pid, signal.SIGKILL)
         with pytest.raises(Unavailable):
             await task

@@ -68,6 +68,10 @@ def _take_lock(path: Path) -> None:
 
 def _set_limits() -> None:
     os.nice(_NICENESS)
+    with suppress(OSError):
+        # Or a thread that wakes would take the core from the one that holds Python's lock.
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     os.umask(0)
     # A walk holds three descriptors for each level of a tree.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
