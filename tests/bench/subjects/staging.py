@@ -72,7 +72,7 @@ def while_staging(track, source, sample):
 
 
 def request_ms(track):
-    time.sleep(0.005)  # a client that polls, and not one that takes a core for ittrack
+    time.sleep(0.005)  # a client that polls, and not one that takes a core for itself
     began = time.perf_counter()
     assert track.api.get("/v1/gpus").status == 200
     return 1000 * (time.perf_counter() - began)
