@@ -10,6 +10,8 @@ import pytest
 
 from gpunode.buffers.transfer import landing
 from gpunode.buffers.transfer.landing import LARGE
+from gpunode.buffers.transfer.tally import Stopped
+from gpunode.host.files import open_folder
 from gpunode.units import MIB
 from tests.support.processes import children
 from tests.support.transfers import Job, contents, describe, partial_files, rewrite, write
@@ -386,3 +388,13 @@ def test_no_exception_passes_for_a_success(job, monkeypatch, spoilt):
     monkeypatch.setattr(f"gpunode.buffers.transfer.engine.{spoilt}", panic)
     write(job.buffer, {"result": "1"})
     assert job.copy("out", (".", job.shared)).detail == "the transfer failed: a panic"
+
+
+def test_no_file_is_begun_after_a_cancellation_has_cleared_up(job):
+    arrivals = landing.Landing(str(job.lock))
+    arrivals.abandon()
+    with open_folder(job.buffer) as folder:
+        late = arrivals.file(landing.Place(folder, "late", "late"), sync=False)
+        with pytest.raises(Stopped), late:
+            pytest.fail("its thread could wait for data until the kill, and leave it behind")
+    assert os.listdir(job.buffer) == []

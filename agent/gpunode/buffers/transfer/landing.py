@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpunode.buffers.transfer import paths
-from gpunode.buffers.transfer.tally import trying_to
+from gpunode.buffers.transfer.tally import Stopped, trying_to
 from gpunode.errors import Invalid
 from gpunode.host import libc
 from gpunode.host.files import read_attribute, sync_filesystem
@@ -48,6 +48,7 @@ class Landing:
         self._filesystems: dict[int, tuple[int, str]] = {}
         self._lock = threading.Lock()
         self._unfinished: set[Place] = set()
+        self._is_abandoned = False
 
     def watch(self, folder: int, path: str) -> bool:
         """Has `sync` cover a folder. Returns False if it cannot: the user may not read it."""
@@ -78,6 +79,8 @@ class Landing:
         self._unfinished.add(place)
         try:
             try:
+                if self._is_abandoned:  # perhaps a moment too early to see this file
+                    raise Stopped
                 yield descriptor
                 if sync:
                     os.fsync(descriptor)
@@ -126,6 +129,7 @@ class Landing:
 
     def abandon(self) -> None:
         """Removes the partial files now, as their threads may be in a sync until the kill."""
+        self._is_abandoned = True
         for place in self._unfinished.copy():
             self.clear(place)
 
