@@ -69,8 +69,8 @@ def _take_lock(path: Path) -> None:
 def _set_limits() -> None:
     os.nice(_NICENESS)
     with suppress(OSError):
-        # Or a thread that wakes would take the core from the one that holds Python's lock.
-        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:  # any other is the operator's choice
+            # Keeps a thread that wakes from taking the core of the one with Python's lock.
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     os.umask(0)
     # A walk holds three descriptors for each level of a tree.
