@@ -4,6 +4,7 @@ import asyncio
 import os
 import ssl
 import threading
+import tracemalloc
 from contextlib import asynccontextmanager, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
@@ -106,7 +107,7 @@ async def relay(job, server, *, cut_after=0, is_brief=False, tls=None):
 
 
 @contextmanager
-def stub(job, status, body=b""):
+def stub(job, status, body=b"<Nothing/>"):
     """A server with one answer to everything, or none. Yields the paths asked for."""
     paths = []
 
@@ -116,8 +117,9 @@ def stub(job, status, body=b""):
             self.rfile.read(int(self.headers.get("Content-Length", 0)))
             if status:
                 self.send_response(status)
+                self.send_header("Content-Length", len(body))
                 self.end_headers()
-                self.wfile.write(body or b"<Nothing/>")
+                self.wfile.write(body)
 
         def do_HEAD(self):
             self.do_GET()
@@ -135,6 +137,13 @@ def stub(job, status, body=b""):
             yield paths
         finally:
             listener.shutdown()
+
+
+def listing(sizes):
+    """For keys that SeaweedFS does not store, though Amazon's S3 does."""
+    time = "<LastModified>2026-01-01T00:00:00Z</LastModified>"
+    rows = (f"<Contents><Key>{k}</Key><Size>{n}</Size>{time}</Contents>" for k, n in sizes.items())
+    return f"<ListBucketResult>{''.join(rows)}</ListBucketResult>".encode()
 
 
 async def test_a_tree_goes_out_and_comes_back(job, server, rclone):
@@ -295,12 +304,8 @@ async def test_the_keys_stay_secret(job, server):
 
 
 async def test_a_listed_key_with_a_parent_segment_is_refused_by_name(job):
-    # SeaweedFS stores no such key, though Amazon's S3 does.
-    listing = (
-        b"<ListBucketResult><Contents><Key>set/../../shared/out</Key><Size>1</Size>"
-        b"<LastModified>2026-01-01T00:00:00Z</LastModified></Contents></ListBucketResult>"
-    )
-    with stub(job, 200, listing), pytest.raises(Invalid, match=r"'set/\.\./\.\./shared/out' has"):
+    keys = listing({"set/../../shared/out": 1})
+    with stub(job, 200, keys), pytest.raises(Invalid, match=r"'set/\.\./\.\./shared/out' has"):
         await job.run("in", ("s3://lab/data/set/", "."))
     assert contents(job.buffer) == contents(job.shared) == {}
 
@@ -431,3 +436,39 @@ async def test_objects_arrive_whole_at_each_size_where_the_method_changes(job, s
     progress = await job.run("in", ("s3://lab/data/edges/", "."))
     assert {path.name: path.read_bytes() for path in job.buffer.iterdir()} == objects
     assert (progress.files, progress.bytes) == (len(sizes), sum(sizes))
+
+
+@pytest.mark.parametrize("size", [0, 1])
+async def test_a_folders_marker_is_no_second_copy_of_an_object_with_its_name(job, size):
+    with stub(job, 200, listing({"set/a": size, "set/a.txt": 1, "set/a/": 0, "set/ab": 1})):
+        progress = await job.run("in", ("s3://lab/data/set/", "."))
+    assert contents(job.buffer).keys() == {"a", "a.txt", "ab"}
+    assert progress.files == 3
+
+
+async def test_a_name_that_is_both_an_object_and_a_folder_is_refused(job):
+    keys = listing({"set/a": 1, "set/a.txt": 1, "set/a/b": 1})
+    with stub(job, 200, keys), pytest.raises(Invalid, match=r"set/a is an object, .*/set/a/b"):
+        await job.run("in", ("s3://lab/data/set/", "."))
+
+
+async def test_a_file_in_the_way_of_a_folders_marker_is_a_clash(job, rclone):
+    rclone("mkdir", "--s3-directory-markers", "lab:data/marked/hollow")
+    write(job.buffer, {"hollow": "kept"})
+    with pytest.raises(Invalid, match=f"cannot write to {job.buffer}/hollow: Not a directory"):
+        await job.run("in", ("s3://lab/data/marked/", "."))
+    assert contents(job.buffer) == {"hollow": "kept"}
+
+
+def test_a_retry_checks_a_file_without_holding_it_whole(job, server):
+    server.bucket().put("lean/object", os.urandom(7 * MIB), use_multipart=False)
+    copy = ("s3://lab/data/lean/", ".")
+    assert job.copy("in", copy) is None
+    tracemalloc.start()
+    try:
+        assert job.copy("in", copy) is None
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert (job.progress.bytes, job.progress.rate) == (7 * MIB, 0)
+    assert peak < 3 * MIB

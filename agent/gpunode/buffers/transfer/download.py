@@ -15,7 +15,7 @@ from gpunode.buffers.transfer import landing, paths
 from gpunode.buffers.transfer.buckets import Buckets, Key
 from gpunode.buffers.transfer.landing import LARGE, Landing, Place
 from gpunode.buffers.transfer.tally import Meter, Missing, Tally, trying_to
-from gpunode.errors import NotFound, Unavailable
+from gpunode.errors import Invalid, NotFound, Unavailable
 from gpunode.units import MIB
 
 if TYPE_CHECKING:
@@ -51,6 +51,9 @@ class Downloader:
         return None
 
     def objects(self, prefix: Key) -> Iterator[Object]:
+        return _one_for_each_name(self._list(prefix))
+
+    def _list(self, prefix: Key) -> Iterator[Object]:
         """Raises `Missing` if there are none, since S3 has no empty folders to tell that from."""
         is_empty = True
         with self._buckets.asking("list", prefix):
@@ -67,7 +70,7 @@ class Downloader:
         # obstore drops the slash that ends a folder's marker, so only asking tells.
         if found.size == 0 and self.look(found.key) is None:
             with trying_to(f"write to {target.path}"):
-                paths.make_folder(target.folder, target.name)
+                os.close(paths.descend(target.folder, [target.name], make=True))
         else:
             self.copy(found, target)
 
@@ -86,7 +89,8 @@ class Downloader:
         with self._buckets.asking("read", found.key):
             answer = obstore.get(found.key.store, found.key.name)
             mode, times = _attributes(answer)
-            whole = memoryview(answer.bytes()) if answer.range[1] <= _CHUNK else None
+            _, size = answer.range
+            whole = memoryview(answer.bytes()) if size <= _CHUNK else None
         with Meter(self._tally) as meter:
             if stat.S_ISLNK(mode) and whole and len(whole) <= _MAX_LINK and 0 not in whole:
                 meter.advance(len(whole))
@@ -128,13 +132,30 @@ class Downloader:
                 yield memoryview(chunk)
 
 
+def _one_for_each_name(listing: Iterable[Object]) -> Iterator[Object]:
+    """S3 lets `a` be an object and a folder at once, and obstore lists the marker `a/` as `a`."""
+    stems: list[Object] = []  # a listing is sorted, so no other earlier key can matter
+    for found in listing:
+        name = found.key.name
+        stems = [stem for stem in stems if name.startswith(stem.key.name)]
+        for stem in stems:
+            if stem.size and name.startswith(f"{stem.key.name}/"):
+                raise Invalid(
+                    f"{stem.key} is an object, so it cannot be the folder of {found.key}; "
+                    "stage them to different places"
+                )
+        if all(stem.key.name != name for stem in stems):
+            stems.append(found)
+            yield found
+
+
 def _get(found: Object, options: "GetOptions") -> "GetResult":
     """Every range must be of one version of the object."""
     return obstore.get(found.key.store, found.key.name, options={"if_match": found.etag, **options})
 
 
 def _write(chunks: Iterable[memoryview], writer: int, position: int, meter: Meter) -> int:
-    """Returns where they ended."""
+    """Returns the position after the last chunk."""
     for chunk in chunks:
         meter.advance(len(chunk))  # first, as it may say that there is no room
         start, end = position, position + len(chunk)
@@ -168,6 +189,6 @@ def _is_right(found: Object, target: Place) -> bool:
             return False
         if found.size >= LARGE:
             return landing.has_stamp(file.fileno(), _origin(found))
-        digest = hashlib.md5(file.read(), usedforsecurity=False)
+        digest = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False))
         return digest.hexdigest() == (found.etag or "").strip('"')
     return False
