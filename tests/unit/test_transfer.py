@@ -134,10 +134,13 @@ def test_a_named_link_is_followed_and_lands_under_its_own_name(job):
     assert contents(job.buffer) == {"latest": "data"}
 
 
-def test_the_later_of_two_copies_to_one_place_wins(job):
-    write(job.shared, {"first": "1" * MIB, "second": "2"})
-    assert job.copy("in", (job.shared / "first", "x"), (job.shared / "second", "x")) is None
-    assert contents(job.buffer) == {"x": "2"}
+@pytest.mark.parametrize("place", ["in/x", "link/x"])
+def test_the_later_of_two_copies_to_one_place_wins(job, place):
+    write(job.shared, {"first": "1" * LARGE, "second": "2"})
+    (job.buffer / "in").mkdir()
+    (job.buffer / "link").symlink_to("in")
+    assert job.copy("in", (job.shared / "first", "in/x"), (job.shared / "second", place)) is None
+    assert contents(job.buffer / "in") == {"x": "2"}
 
 
 @pytest.mark.parametrize(

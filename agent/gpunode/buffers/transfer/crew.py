@@ -1,12 +1,13 @@
 """Threads that work through a transfer's files, with a bound on how many may wait."""
 
+import os
 import queue
 import threading
 from collections.abc import Callable
 from functools import partial
 
 from gpunode.buffers.transfer.paths import Shared
-from gpunode.buffers.transfer.plan import Pair
+from gpunode.buffers.transfer.plan import Pair, is_s3
 from gpunode.buffers.transfer.tally import Tally
 from gpunode.buffers.transfer.walk import Batch, F, walk
 
@@ -32,9 +33,10 @@ class Crew:
 
     def submit_file(self, copy: Callable[[Pair], None], pair: Pair) -> None:
         """Single files go side by side, yet of two with one destination the later must win."""
-        if pair.destination in self._destinations or len(self._destinations) >= _MAX_UNORDERED:
+        place = pair.destination if is_s3(pair.destination) else os.path.realpath(pair.destination)
+        if place in self._destinations or len(self._destinations) >= _MAX_UNORDERED:
             self.wait()
-        self._destinations.add(pair.destination)
+        self._destinations.add(place)
         self.submit(partial(copy, pair), pair.written)
 
     def submit_in(self, folder: Shared, task: Callable[[], None]) -> None:
