@@ -243,6 +243,22 @@ class TestWithTheCapacityGate:
         assert site.kubelet.unprepare(old) == [""]
         assert device["cdi"] == [s["status"]["cdi_device"] for s in site.shares()]
 
+    def test_room_that_the_scheduler_gave_out_twice_is_granted_once(self, site):
+        most = request(on=site.uuids[0], time="800", memory="1Gi")
+        site.kubelet.prepare(first := site.allocate(most))
+        [share], use = site.shares(), site.declare(most)
+        pod = site.plane.read(site.submit([use]))["metadata"]
+        user = {"resource": "pods", "name": pod["name"], "uid": pod["uid"]}
+        twin = {"allocation": first["status"]["allocation"], "reservedFor": [user]}
+        second = site.plane.patch(f"{CLAIMS}/{use['name']}/status", {"status": twin})
+
+        [refusal] = site.kubelet.prepare(second)
+        assert refusal.endswith("no GPU fits: GPU 0 has 0.2 of its time free")
+        assert [s["id"] for s in site.shares()] == [share["id"]]
+        assert site.kubelet.unprepare(first) == [""]
+        [[device]] = site.kubelet.prepare(second)
+        assert device["cdi"] == [s["status"]["cdi_device"] for s in site.shares()]
+
     def test_a_restart_of_the_kubelet_or_the_agent_is_outlasted(self, site):
         claim, [before] = site.allocate(request(time="100", memory="1Gi")), site.slices()
         site.plane.api.delete(f"{SLICES}/{before['metadata']['name']}")
