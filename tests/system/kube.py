@@ -1,9 +1,7 @@
 """A real Kubernetes control plane, with gpunode's manifests applied. It has no kubelet."""
 
-import json
 import ssl
 import subprocess
-import threading
 from contextlib import suppress
 
 import yaml
@@ -163,42 +161,6 @@ class ControlPlane:
             self.api = Http(self.url, "admin-token", ssl.create_default_context(cafile=self.ca))
             return self.api.get("/readyz").status == 200
         return False
-
-
-class PodStarter:
-    """Stands in for the kubelets' part in a pod's status: bound pods run, and deleted ones end."""
-
-    def __init__(self, plane, pause=0.2):
-        self._pause = pause
-        self._plane = plane
-        self._stop = threading.Event()
-        self._thread = threading.Thread(target=self._run)
-
-    def __enter__(self):
-        self._thread.start()
-        return self
-
-    def __exit__(self, *_):
-        self._stop.set()
-        self._thread.join()
-
-    def _run(self):
-        while not self._stop.wait(self._pause):
-            with suppress(OSError, AssertionError, json.JSONDecodeError):  # an outage, or a race
-                for pod in self._plane.items(f"{PODS}?fieldSelector=spec.nodeName!%3D"):
-                    self._advance(f"{PODS}/{pod['metadata']['name']}", pod)
-
-    def _advance(self, path, pod):
-        same = {"uid": pod["metadata"]["uid"]}
-        if "deletionTimestamp" in pod["metadata"]:
-            options = {"gracePeriodSeconds": 0, "preconditions": same}
-            self._plane.api.request("DELETE", path, options, Content_Type="application/json")
-        elif (
-            pod["status"]["phase"] == "Pending"
-            and pod["spec"]["containers"][0]["image"] != "broken"
-        ):
-            status = {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}
-            self._plane.patch(f"{path}/status", {"metadata": same, "status": status})
 
 
 def sharepod(name, annotations, image="work", labels=None, **spec):

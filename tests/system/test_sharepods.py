@@ -10,8 +10,9 @@ import yaml
 from gpunode.sim import faults
 from tests.support.agent import REPOSITORY, Agents
 from tests.support.waiting import until
-from tests.system.kube import CLAIMS, PODS, SHAREPODS, SLICES, ControlPlane, PodStarter, sharepod
+from tests.system.kube import CLAIMS, PODS, SHAREPODS, SLICES, ControlPlane, sharepod
 from tests.system.kubelet import Kubelet
+from tests.system.pod_starter import CarefulPodStarter
 
 QUOTAS = "/api/v1/namespaces/default/resourcequotas"
 LEASE = "/apis/coordination.k8s.io/v1/namespaces/gpunode/leases/gpunode-controller"
@@ -21,7 +22,7 @@ PATIENCE = 60
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory, network):
     folder = tmp_path_factory.mktemp("kube")
-    with Agents(folder) as agents, ControlPlane(folder, network) as plane, PodStarter(plane):
+    with Agents(folder) as agents, ControlPlane(folder, network) as plane, CarefulPodStarter(plane):
         plane.agent = agents.start(gpus={"interval": 0.5}, volumes={"interval": 600})
         plane.add_node("n1")
         places = ["--root", plane.agent.root, "--kubelet-dir", folder / "kubelet"]
@@ -65,7 +66,8 @@ def condition(kube, name, kind):
 
 
 def cards(kube, name, count):
-    return Counter(status(kube, name, boundDeviceIDs=count)["boundDeviceIDs"].values())
+    settled = status(kube, name, readyReplicas=count, boundDeviceIDs=count)
+    return Counter(settled["boundDeviceIDs"].values())
 
 
 def pods(kube, selector=""):

@@ -13,7 +13,8 @@ from tests.bench.figure import Figure, compare
 from tests.bench.subjects.memory import MIB, resident_bytes
 from tests.support import netns
 from tests.support.waiting import until
-from tests.system.kube import CLAIMS, PODS, SHAREPODS, SLICES, ControlPlane, PodStarter, sharepod
+from tests.system.kube import CLAIMS, PODS, SHAREPODS, SLICES, ControlPlane, sharepod
+from tests.system.pod_starter import PodStarter
 
 REPLICAS, ROUNDS, SCALE_UPS = 100, 5, 7
 SHARE = {"gpu_request": 0.05, "gpu_mem": "1Gi"}
