@@ -177,6 +177,10 @@ def sharepod(name, annotations, image="work", labels=None, **spec):
     }
 
 
+def devices_in(slices):
+    return [device for found in slices for device in found["spec"].get("devices") or []]
+
+
 def _checked(answer):
     assert answer.status < 300, answer.content.decode()
     return answer.json

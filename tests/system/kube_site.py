@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from tests.support.cuda import Program
 from tests.support.waiting import until
-from tests.system.kube import CLAIMS, PODS, SLICES
+from tests.system.kube import CLAIMS, PODS, SLICES, devices_in
 from tests.system.kubelet import Kubelet
 
 NAMES = (f"job{number}" for number in itertools.count())
@@ -40,8 +40,8 @@ class Site:
         return self.plane.items(f"{SLICES}?fieldSelector=spec.nodeName%3D{self.name}")
 
     def offers(self):
-        devices = (device for s in self.slices() for device in s["spec"].get("devices") or [])
-        return {uuid: d for d in devices if (uuid := d["attributes"]["uuid"]["string"])}
+        found = devices_in(self.slices())
+        return {uuid: d for d in found if (uuid := d["attributes"]["uuid"]["string"])}
 
     def shares(self):
         return self.agent.read("/v1/shares")["items"]

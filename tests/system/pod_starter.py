@@ -7,7 +7,7 @@ from collections import defaultdict
 from contextlib import suppress
 
 from gpunode.kubernetes.quantities import quantity
-from tests.system.kube import CLAIMS, PODS, SLICES
+from tests.system.kube import CLAIMS, PODS, SLICES, devices_in
 
 
 class PodStarter:
@@ -70,8 +70,8 @@ class CarefulPodStarter(PodStarter):
         return [pod for pod in pods if pod not in overbooking]
 
     def _capacities(self):
-        devices = (d for found in self._plane.items(SLICES) for d in found["spec"]["devices"] or [])
-        times = {d["name"]: int(quantity(d["capacity"]["time"]["value"])) for d in devices}
+        offers = devices_in(self._plane.items(SLICES))
+        times = {d["name"]: int(quantity(d["capacity"]["time"]["value"])) for d in offers}
         return defaultdict(lambda: math.inf, times)
 
     def _grants(self):

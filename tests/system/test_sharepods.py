@@ -10,7 +10,7 @@ import yaml
 from gpunode.sim import faults
 from tests.support.agent import REPOSITORY, Agents
 from tests.support.waiting import until
-from tests.system.kube import CLAIMS, PODS, SHAREPODS, SLICES, ControlPlane, sharepod
+from tests.system.kube import CLAIMS, PODS, SHAREPODS, SLICES, ControlPlane, devices_in, sharepod
 from tests.system.kubelet import Kubelet
 from tests.system.pod_starter import CarefulPodStarter
 
@@ -42,8 +42,8 @@ def kube(cluster):
 
 
 def offered(kube):
-    devices = [d for found in kube.items(SLICES) for d in found["spec"]["devices"] or []]
-    return {d["attributes"]["uuid"]["string"] for d in devices if d["name"].startswith("gpu-")}
+    found = devices_in(kube.items(SLICES))
+    return {d["attributes"]["uuid"]["string"] for d in found if d["name"].startswith("gpu-")}
 
 
 def status(kube, name="web", **expected):
