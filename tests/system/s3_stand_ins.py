@@ -15,7 +15,7 @@ def configure(job, **changes):
 
 
 @asynccontextmanager
-async def relay(job, server, *, cut_after=0, is_brief=False, tls=None):
+async def relay(job, server, *, cut_after=0, is_brief=False, at_cut=lambda: None, tls=None):
     """Stands before the server, and can drop everything once some bytes have passed."""
     writers, passed = [], 0
 
@@ -25,6 +25,7 @@ async def relay(job, server, *, cut_after=0, is_brief=False, tls=None):
             while data := await reader.read(MIB):
                 passed += len(data)
                 if passed - len(data) < cut_after <= passed:
+                    at_cut()
                     if not is_brief:
                         listener.close()
                     for each in writers:

@@ -130,6 +130,22 @@ async def test_an_outage_in_mid_download_fails_the_step_and_a_brief_one_does_not
     assert (job.buffer / "large").read_bytes() == data
 
 
+async def test_an_object_replaced_while_its_download_resumes_lands_no_mixed_file(job, server):
+    size, copy = 40 * MIB, ("s3://lab/data/replaced", "large")
+    server.bucket().put("replaced", b"o" * size)
+    configure(job, patience=20)
+
+    def put_another():
+        server.bucket().put("replaced", b"n" * size)
+
+    async with relay(job, server, cut_after=size // 4, is_brief=True, at_cut=put_another):
+        with pytest.raises(Unavailable, match="s3://lab/data/replaced"):
+            await job.run("in", copy)
+    assert os.listdir(job.buffer) == []
+    await job.run("in", copy)
+    assert set((job.buffer / "large").read_bytes()) == set(b"n")
+
+
 async def test_an_outage_in_mid_upload_loses_nothing(job, server, rclone):
     write(job.buffer, {"large": os.urandom(40 * MIB)} | {f"many/{n}": "x" for n in range(300)})
     copies = [("large", "s3://lab/data/cut/"), ("many", "s3://lab/data/cut/many")]
